@@ -1,0 +1,1 @@
+"""Triton kernels, each beside a torch twin. Importing this package does not import Triton."""
