@@ -94,10 +94,12 @@ class Roles:
             return "router"
         if any(says(s, _EMBEDDER) for s in labels) or any(says(s, _EMBEDDER) for s in kinds):
             return OUTPUT if says(p.label, "unembed\\w*|out") and len(scope) < 2 else "embedder"
-        in_norm = any(says(n.label, r"^\w*norm|norm$") and len(n.maps) < 3 for n in scope[1:])
+        in_norm = any(says(n.label, "norm|layernorm") for n in scope[1:]) and not (
+            p.is_conv or self.blocks.intersection(scope)  # a pre-norm wrapper, not an adaptive norm
+        )
         if (
             any(says(s, _MODULATION) for s in labels + kinds)
-            or (in_norm and not (p.is_conv or p.unit.is_attention and p.unit in scope))
+            or in_norm
             or self._is_shaped_like_modulation(p)
         ):
             return "modulation"
