@@ -1,10 +1,10 @@
 """One interface to every kind of data: examples by split and index, with no state."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from functools import lru_cache
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import Literal, Protocol
 
 import numpy as np
 import torch
@@ -16,9 +16,6 @@ from muon_dist.dit.data.tokens import Decoder, decode
 
 Split = Literal["train", "validation", "test"]
 HELD_OUT = 1 / 16  # the share of objects in each of validation and test
-
-if TYPE_CHECKING:
-    from muon_dist.dit.data.features import FeatureCache
 
 
 @dataclass(frozen=True)
@@ -40,8 +37,12 @@ class Batch:
 class Store(Protocol):
     """Objects and their views, read one at a time. Each kind of data implements this."""
 
-    names: Sequence[str]  # one per object; the name alone decides its split
-    spec: Spec
+    @property
+    def names(self) -> Sequence[str]:
+        """One per object. The name alone decides its split."""
+
+    @property
+    def spec(self) -> Spec: ...
 
     def views(self, item: int) -> int:
         """How many images the object has."""
@@ -61,7 +62,7 @@ class Source:
     spec: Spec
     splits: dict[Split, list[int]]
     decoder: Decoder | None = None
-    features: "FeatureCache | None" = None
+    encoder: Callable[[Tensor], Tensor] | None = None
 
     def size(self, split: Split) -> int:
         """The number of objects in the split, which is at least one."""
@@ -74,26 +75,31 @@ class Source:
         seed, and an object's views take turns. So a job's data position is one integer, and
         ranks may share the indices out in any way.
         """
+        pairs = self.pairs(split, indices, seed)
+        images = self.images(pairs)
+        return Batch(*self.tokens(pairs), images, self.encoder(images) if self.encoder else images)
+
+    def pairs(self, split: Split, indices: Sequence[int], seed: int = 0) -> list[tuple[int, int]]:
+        """The (object, view) of each example."""
         items, pairs = self.splits[split], []
         for index in indices:
             epoch, place = divmod(int(index), len(items))
             item = items[_order(len(items), seed, epoch)[place]]
             turn = epoch + _hash(f"{seed}/{self.store.names[item]}")
             pairs.append((item, turn % self.store.views(item)))
-        return self.gather(pairs)
+        return pairs
 
-    def gather(self, pairs: Sequence[tuple[int, int]]) -> Batch:
-        """The batch of the given (object, view) pairs."""
+    def tokens(self, pairs: Sequence[tuple[int, int]]) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Tokens, coordinates and mask, as in a `Batch`."""
         shapes = [self.store.tokens(*pair) for pair in pairs]
-        tokens = pad_sequence([torch.from_numpy(t).float() for t, _ in shapes], batch_first=True)
-        coords = pad_sequence([torch.from_numpy(c).long() for _, c in shapes], batch_first=True)
-        lengths = torch.tensor([len(t) for t, _ in shapes])
-        mask = torch.arange(tokens.shape[1]) < lengths[:, None]
-        images = self.images(pairs)
-        condition = self.features.read(pairs) if self.features else images
-        return Batch(
-            tokens, coords, mask if self.spec.kind == "sparse" else None, images, condition
+        tokens, coords = (
+            pad_sequence([torch.from_numpy(array) for array in arrays], batch_first=True)
+            for arrays in zip(*shapes, strict=True)
         )
+        if self.spec.kind != "sparse":
+            return tokens, coords, None
+        lengths = torch.tensor([len(values) for values, _ in shapes])
+        return tokens, coords, torch.arange(tokens.shape[1]) < lengths[:, None]
 
     def images(self, pairs: Sequence[tuple[int, int]]) -> Tensor:
         return torch.from_numpy(np.stack([self.store.image(*pair) for pair in pairs])) / 255

@@ -2,6 +2,14 @@
 
 from dataclasses import dataclass
 
+from muon_dist.dit.errors import InputError
+
+
+def check_range(name: str, value: int, low: int, high: int, step: int = 1) -> None:
+    if value not in range(low, high + 1, step):
+        multiple = f" and a multiple of {step}" if step > 1 else ""
+        raise InputError(f"{name} is {value}, and must be from {low} to {high}{multiple}")
+
 
 @dataclass(frozen=True)
 class DataConfig:
@@ -16,7 +24,7 @@ class DataConfig:
         image_size: Side in pixels to which the images of latents are brought.
         encoder: A frozen DINOv2, by name or folder. Without one, the model sees the pixels.
         decoder: `package.module:function`, which turns one latent into a signed-distance grid.
-        cache: Folder for the encoder's features. By default, ~/.cache/muon_dist.
+        cache: Folder for encoder features and framed images. By default, ~/.cache/muon_dist.
     """
 
     path: str | None = None
@@ -26,6 +34,12 @@ class DataConfig:
     encoder: str | None = None
     decoder: str | None = None
     cache: str | None = None
+
+    def __post_init__(self) -> None:
+        check_range("data.objects", self.objects, 1, 1_000_000)
+        check_range("data.image_size", self.image_size, 16, 1024)
+        if self.patch is not None:
+            check_range("data.patch", self.patch, 1, 128)
 
 
 @dataclass(frozen=True)
