@@ -1,0 +1,57 @@
+"""A trained model as one safetensors file, which also says how to rebuild and condition it."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
+
+from muon_dist.dit import checkpoint
+from muon_dist.dit.config import Config, from_dict
+from muon_dist.dit.data import Spec
+from muon_dist.dit.errors import InputError
+from muon_dist.dit.model import DiT, meta_model
+
+
+def describe(config: Config, spec: Spec) -> dict[str, Any]:
+    """What sampling needs. The decoder's name is left out, since importing it runs code."""
+    kept = {"model": asdict(config.model), "flow": asdict(config.flow)}
+    settings = kept | {"precision": config.precision, "data": {"encoder": config.data.encoder}}
+    return {"format": checkpoint.FORMAT, "config": settings, "spec": asdict(spec)}
+
+
+def export(path: Path, model: DiT, config: Config) -> None:
+    weights = {name: weight.to("cpu", copy=True) for name, weight in model.state_dict().items()}
+    description = json.dumps(describe(config, model.spec))
+    checkpoint.write_tensors(path, weights, format="pt", muon_dist=description)
+
+
+def load(run: Path) -> tuple[DiT, Config]:
+    """The exported model, or for a run that has not finished, its newest checkpoint's average."""
+    file = run / "model.safetensors" if run.is_dir() else run
+    if file.is_file():
+        try:
+            with safe_open(file, "pt") as opened:
+                model, config = _rebuild(json.loads(opened.metadata()["muon_dist"]))
+            model.load_state_dict(load_file(file), assign=True)
+        except (SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
+            raise InputError(f"{file} is damaged, or no model of muon-dist's: {error}") from error
+        return model, config
+    for path in checkpoint.listed(run / "checkpoints")[:1]:
+        saved = checkpoint.read_manifest(path)
+        if fault := saved.fault():
+            raise InputError(fault)
+        model, config = _rebuild(saved.state["description"])
+        weights = {name: saved.read(f"ema/{name}", p.shape) for name, p in model.named_parameters()}
+        model.load_state_dict(weights, assign=True)
+        return model, config
+    raise InputError(f"{run} is no run's folder: it has no model.safetensors and no checkpoint")
+
+
+def _rebuild(description: dict[str, Any]) -> tuple[DiT, Config]:
+    if description["format"] != checkpoint.FORMAT:
+        raise InputError(f"its format is {description['format']}, not {checkpoint.FORMAT}")
+    config = from_dict(Config, description["config"])
+    return meta_model(config, Spec(**description["spec"])), config
