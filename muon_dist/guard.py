@@ -23,6 +23,12 @@ MAX_ADAMW_NORM = 1e19  # finite, but its square would leave an inf in exp_avg_sq
 CHUNK = 1 << 18  # a CPU sums a float32 norm in order, which loses 5e-4 on 12M elements
 
 
+def upload(values: Sequence[object], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A small tensor on the device, without making the host wait for it."""
+    host = torch.tensor(values, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
+    return host.to(device, non_blocking=True)
+
+
 class Verdict(NamedTuple):
     skip: Tensor  # float32, exactly 0 or 1, as torch's fused optimizers want it
     factor: Tensor | None  # for the gradient: clipping and the loss scale
@@ -54,9 +60,7 @@ class Guard:
         self.skipped = torch.zeros((), dtype=torch.bool, device=self._device)
 
     def _upload(self, values: Sequence[object]) -> Tensor:
-        pinned = self._device.type == "cuda"
-        host = torch.tensor(values, dtype=torch.float64, pin_memory=pinned)
-        return host.to(self._device, non_blocking=True)
+        return upload(values, torch.float64, self._device)
 
     def announce_change(self) -> Tensor | None:
         """Take part in the sum for a rank whose parameters have changed; None if all ranks' have.

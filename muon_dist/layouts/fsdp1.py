@@ -18,7 +18,7 @@ def pieces(model: nn.Module | None) -> dict[Tensor, Piece]:
     """What each of FSDP1's parameters is a piece of; only the wrappers know."""
     found = {}
     for module in model.modules() if model is not None else ():
-        flat: Any = vars(module).get("_flat_param", module._parameters.get("_flat_param"))
+        flat: Any = getattr(vars(module).get("_handle"), "flat_param", None)
         if flat is None:
             continue
         refuse_flat(flat)
@@ -48,8 +48,8 @@ def refuse_unknown(tensor: Tensor, name: str) -> None:
     refuse_flat(tensor)
     if getattr(tensor, "_fsdp_flattened", False):
         raise ValueError(
-            f"{name} is a piece of an FSDP flat parameter, and only the model knows its shape: "
-            "use Muon(model), or pass model= beside your groups"
+            f"{name} is a piece of an FSDP flat parameter, and only the wrapper knows its shape: "
+            "use Muon(model) on the wrapped model, or pass that as model= beside your groups"
         )
 
 

@@ -76,7 +76,7 @@ def fsdp2(
     tp: int = 1,
     **options: Any,
 ) -> Job:
-    """FSDP2; HSDP with `replicas`; over tensor parallelism with `tp`, or that alone if it is all."""
+    """FSDP2; HSDP with `replicas`; over tensor parallelism with `tp`, which may be all ranks."""
     ranks = dist.get_world_size()
     shape, axes = (replicas, ranks // replicas // tp, tp), ("replicate", "shard", "tp")
     mesh = init_device_mesh(device.type, shape, mesh_dim_names=axes)
