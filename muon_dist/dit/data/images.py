@@ -12,6 +12,7 @@ from muon_dist.dit.errors import InputError
 MAX_PIXELS = 150_000_000
 WORKING_SIZE = 1024  # a larger picture is shrunk to this before the object is looked for
 MARGIN = 1.06  # the frame's side over the object's longer side
+MAX_NOISE = 16  # of 255: a background that strays further from a smooth one is not plain
 GREY = 150  # the mean brightness of an object in a grey frame
 
 
@@ -45,7 +46,7 @@ def read_image(path: Path | str, size: int, channels: int) -> np.ndarray:
     if (alpha == 0).mean() < 0.01:
         pixels[..., 3] = 255 * _foreground(pixels[..., :3].astype(np.float32))
     if not pixels[..., 3].any():
-        raise InputError(f"{path}: no object stands out from the background")
+        raise InputError(f"{path}: no object stands out: use a plain or transparent background")
     return frame(Image.fromarray(pixels), size, channels)
 
 
@@ -71,7 +72,7 @@ def _open(path: Path | str) -> Image.Image:
 
 
 def _foreground(rgb: np.ndarray) -> np.ndarray:
-    """(H, W) bool: what differs from the background, which may be noisy and unevenly lit."""
+    """(H, W) bool: what differs from the background, if that is plain but for noise and light."""
     y, x = np.meshgrid(*(np.linspace(-1, 1, n) for n in rgb.shape[:2]), indexing="ij")
     basis = np.dstack([np.ones_like(x), x, y, x * y, x * x + y * y])
     border = np.maximum(abs(x), abs(y)) > 0.96
@@ -81,7 +82,13 @@ def _foreground(rgb: np.ndarray) -> np.ndarray:
         background = basis @ np.linalg.lstsq(basis[plain], rgb[plain], rcond=1e-3)[0]
         difference = abs(rgb - background).max(2)
     noise = np.median(difference[border])
-    labels, _ = ndimage.label(difference > max(12, 4 * noise), np.ones((3, 3)))
+    if noise > MAX_NOISE:
+        return np.zeros_like(border)
+    differs = difference > max(12, 4 * noise)
+    # Blur and JPEG ringing leave a faint halo of up to a block round a strong edge. Closing gives
+    # back the seam that this cuts between a dark part and a pale one.
+    strong = differs & (difference > 0.25 * ndimage.maximum_filter(difference, 11))
+    labels, _ = ndimage.label(differs & ndimage.grey_closing(strong, 7), np.ones((3, 3)))
     areas = np.bincount(labels.ravel())
     areas[0] = 0
     return (areas > 0.02 * areas.max())[labels]  # without dust and compression specks
