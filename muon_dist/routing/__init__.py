@@ -40,7 +40,7 @@ def route_by_shape(name: str, shape: Sequence[int]) -> Route:
 
 def route_model(model: nn.Module) -> dict[Tensor, Route]:
     """The route of every parameter, frozen or not, in the order of `model.parameters()`."""
-    return _route(_uses(model))
+    return _route(*_read(model))
 
 
 def param_groups(
@@ -55,15 +55,22 @@ def param_groups(
     `muon` and `adamw` are globs over parameter names that override the rule. `split` maps a glob
     to a fused weight's blocks along its outputs: a count (1 for whole) or a list of sizes.
     """
-    uses = _uses(model)
-    routes = _route(uses)
+    if not isinstance(split, Mapping | None):
+        raise ValueError(
+            'split takes a dict from name globs to blocks, such as {"*.qkv.weight": 3}'
+        )
+    roles, uses = _read(model)
+    routes = _route(roles, uses)
     for option, globs in (("muon", muon), ("adamw", adamw)):
         for glob in [globs] if isinstance(globs, str) else globs:
             for p in _matches(uses, option, glob):
                 routes[p.tensor] = _force(routes[p.tensor], p, option, glob)
     splits: dict[Tensor, int | tuple[int, ...]] = {}
     for glob, blocks in (split or {}).items():
-        for p in _matches(uses, "split", glob):
+        matrices = [p for p in _matches(uses, "split", glob) if len(p.shape) > 1]  # not its bias
+        if not matrices:
+            raise ValueError(f"split={glob!r} matches no matrix")
+        for p in matrices:
             fitted = _fit(blocks, p, glob)
             if splits.setdefault(p.tensor, fitted) != fitted:
                 raise ValueError(f"split={glob!r} and another glob split {p.name} differently")
@@ -83,22 +90,22 @@ def param_groups(
     return sorted(groups.values(), key=lambda g: (not g["use_muon"], "weight_decay" in g))
 
 
-def _uses(model: nn.Module) -> dict[Tensor, list[Param]]:
+def _read(model: nn.Module) -> tuple[Roles, dict[Tensor, list[Param]]]:
     if not isinstance(model, nn.Module):
         raise ValueError(f"routing needs the model, an nn.Module, not a {type(model).__name__}")
-    params = read_model(model, full_shapes(model))
+    root, params = read_model(model, full_shapes(model))
     orient(params)
     uses: dict[Tensor, list[Param]] = {}
     for p in params:
         uses.setdefault(p.tensor, []).append(p)
-    return {tensor: uses[tensor] for tensor in model.parameters() if tensor in uses}
+    return Roles(root, params), {
+        tensor: uses[tensor] for tensor in model.parameters() if tensor in uses
+    }
 
 
-def _route(uses: Mapping[Tensor, list[Param]]) -> dict[Tensor, Route]:
-    roles = Roles([p for tied in uses.values() for p in tied]) if uses else None
+def _route(roles: Roles, uses: Mapping[Tensor, list[Param]]) -> dict[Tensor, Route]:
     routes = {}
     for tensor, tied in uses.items():
-        assert roles is not None
         p = tied[0]
         non_map = next((q.non_map for q in tied if q.non_map), "")
         role = non_map or next(filter(None, map(roles.of, tied)), "")
@@ -141,11 +148,6 @@ def _force(route: Route, p: Param, option: str, glob: str) -> Route:
 
 
 def _fit(blocks: int | Sequence[int], p: Param, glob: str) -> int | tuple[int, ...]:
-    if len(p.shape) < 2:
-        raise ValueError(
-            f"split={glob!r} matches {p.name} of shape {p.shape}, which is no matrix; "
-            "narrow the glob to the weights"
-        )
     outputs = p.shape[p.stacked + p.transposed]
     if isinstance(blocks, Sequence):
         if all(type(size) is int and size > 0 for size in blocks) and sum(blocks) == outputs:

@@ -1,78 +1,91 @@
-"""Which maps are hidden, and so Muon's: judged by place and widths, then by name."""
+"""Which maps are hidden, and so Muon's: judged by place and widths, then by name.
+
+A map inside a block is hidden unless it serves a side input or a router. Outside the blocks it
+must also be at neither end of the network. The order of registration stands in for the order of
+execution, which nothing short of a forward pass reveals.
+"""
 
 import re
-from functools import cached_property
 
 from torch import nn
 
-from muon_dist.routing.matrices import EXPERTS
 from muon_dist.routing.tree import Node, Param, says
 
 INPUT, OUTPUT = "input projection", "output head"
 _MODULATION = r"ada|adaln\w*|adanorm|modulations?|mod|film|fi lm|scale shift"
-_EMBEDDER = r"\w?emb|\w*embed\w*|timesteps?"
-_CONDITION = r"t|time|cond|condition\w*|sigma|noise|guidance|label|class|caption|style"
+_EMBEDDER = r"\w?emb|(?!un)\w*embed\w*|timesteps?"
 _GENERIC = r"to|in|mlp|proj\w*|linear|dense|fc|layers?|net|encoder"
-_INPUT = "in|inp|input|stem|patch\\w*"
+_CONDITION = (
+    rf"^(({_GENERIC}) )*(t|time|cond|condition\w*|sigma|noise|guidance|label|class|caption|style)"
+    rf"( ({_GENERIC}))*$"
+)
+_INPUT = r"in|inp|input|stem|patch\w*"
 _OUTPUT = r"out|output|final|heads?|classifier|cls|logits?|scores?|pooler|unembed\w*|readout"
 
 
 class Roles:
     """The blocks of one model, and from them the role of each of its maps."""
 
-    def __init__(self, params: list[Param]) -> None:
-        self.params = params
-        self.root = params[0].node.lineage[-1]
-        self.maps = self.root.maps
+    def __init__(self, root: Node, params: list[Param]) -> None:
+        self.maps = root.maps
         self.index = {p: i for i, p in enumerate(self.maps)}
-        self.repeated: set[Node] = set()  # blocks of a stack
-        self.blocks: set[Node] = set()  # those, and modules that are built like one
+        self.repeated: set[Node] = set()  # the blocks of a stack
+        self.blocks: set[Node] = set()  # those, and lone modules that are built like one
         self.holders: set[Node] = set()  # modules with a stack somewhere inside
-        self._find_blocks(self.root)
-
-    def _find_blocks(self, node: Node) -> None:
-        children = [child for child in node.children if child.maps]
-        families = [(child.label, child.kind) for child in children]
-        is_list = isinstance(node.module, nn.ModuleList)
-        for child, family in zip(children, families, strict=True):
-            self._find_blocks(child)
-            if len(child.maps) > 1 and (is_list or families.count(family) > 1):
-                self.repeated.add(child)
-                self.blocks.add(child)
-                self.holders.update(node.lineage)
-            elif is_list:
-                self.blocks.add(child)
-        if len(node.maps) < 2:
-            return
-        keeps_width = node.maps[0].fan_in == node.maps[-1].fan_out
-        if len(node.maps) == len(self.maps):  # the whole model: is it one transformer block?
-            attends = node.maps[0].unit.is_attention and not any(
-                says(p.label, "heads?|classifier") for p in node.maps
-            )
-            is_block = keeps_width and attends and node not in self.holders
-        else:
-            widest = max(p.fan_in for p in node.maps)
-            is_block = says(node.kind, "block$") or (
-                keeps_width
-                and node not in self.holders
-                and (node.is_attention or widest <= 8 * node.maps[0].fan_in)
-                and not says(node.label, _OUTPUT)
-            )
-        if is_block:
-            self.blocks.add(node)
+        self._find_blocks(root)
+        self.tables = {p.shape[-1] for p in params if p.non_map == "embedding"}
+        ahead = params[: params.index(self.maps[0])] if self.maps else []
+        self.tables_ahead = {p.shape[-1] for p in ahead if p.non_map == "embedding"}
 
     def of(self, p: Param) -> str:
         """Why the map `p` is AdamW's, or nothing if it is hidden."""
         if p.is_adapter:  # follows the layer that it adapts
-            host = next((n for n in p.node.lineage if n.maps), None)
-            return self.of(host.maps[0]) if host and len(host.maps) == 1 else ""
+            host = next((n.maps for n in p.node.lineage if n.maps), [])
+            return self.of(host[0]) if len(host) == 1 else ""
         if isinstance(p.node.module, nn.RNNBase | nn.RNNCellBase):
             return ""
-        block = next((n for n in reversed(p.node.lineage) if n in self.blocks), None)
-        role = self._side_input(p) or self._end(p, block)
+        block = self._outermost_block(p)
+        role = _router(p, self._scope(p)) or self._side_input(p) or self._end(p, block)
         if not role and block is None:
             role = self._outside_blocks(p)
-        return role or ("a single row or column" if _is_thin(p) else "")
+        is_thin = p.shape[p.stacked] == 1 or max(p.shape[p.stacked + 1 :]) == 1
+        return role or ("single row or column" if is_thin else "")
+
+    def _find_blocks(self, node: Node) -> None:
+        if len(node.maps) < 2:
+            return
+        children = [child for child in node.children if len(child.maps) > 1]
+        families = [(child.label, child.kind) for child in children]  # block1, block2, ...
+        for child, family in zip(children, families, strict=True):
+            self._find_blocks(child)
+            has_twin = families.count(family) > 1 and not says(child.label, "attn|attention")
+            is_side = says(child.label or node.label, f"{_EMBEDDER}|{_MODULATION}|norms?")
+            in_stack = has_twin or isinstance(node.module, nn.ModuleList)
+            if in_stack and (child.attends or not is_side):
+                self.repeated.add(child)
+                self.blocks.add(child)
+                self.holders.update(node.lineage)
+        if self._is_lone_block(node):
+            self.blocks.add(node)
+
+    def _is_lone_block(self, node: Node) -> bool:
+        """A residual block gives back the width it takes, and that width is no bottleneck."""
+        width = node.maps[0].fan_in
+        keeps_width = width == node.maps[-1].fan_out and node not in self.holders
+        if len(node.maps) == len(self.maps):  # the whole model is one only if it opens by attending
+            return (says(node.kind, "attention$") and len(node.maps) <= 4) or (
+                keeps_width
+                and node.maps[0].unit.is_attention
+                and any(p.fan_in == width for p in node.maps[1:])
+                and not any(says(p.label, "head|classifier|^(in|inp|input)$") for p in node.maps)
+            )
+        if says(node.kind, "block$") or (node.is_attention and node not in self.holders):
+            return True
+        is_end = says(f"{node.label} {node.kind}", rf"{_INPUT}|{_OUTPUT}|proj\w*")
+        return keeps_width and not is_end and all(p.fan_in <= 8 * width for p in node.maps)
+
+    def _outermost_block(self, p: Param) -> Node | None:
+        return next((n for n in reversed(p.node.lineage) if n in self.blocks), None)
 
     def _scope(self, p: Param) -> list[Node]:
         """The modules around `p` whose names speak of it: not a block's, nor a whole backbone's."""
@@ -84,118 +97,97 @@ class Roles:
         return scope
 
     def _side_input(self, p: Param) -> str:
-        """Routers, modulation and embedders, which may sit inside blocks too."""
+        """Embedders and modulation, which may sit inside blocks too."""
         scope = self._scope(p)
         labels = [p.label, *(n.label for n in scope)]
-        # A class speaks for a map only if it is small: AdaLNAttention's projections are hidden.
-        kinds = [n.kind for n in scope if not any(q.unit.is_attention for q in n.maps[1:])]
-        kinds = [k for k in kinds if not says(k, "block|mlp|feed forward|attention|conv")]
-        if not p.stacked and (any(says(s, "router") for s in labels) or self._picks_experts(p)):
-            return "router"
-        if any(says(s, _EMBEDDER) for s in labels) or any(says(s, _EMBEDDER) for s in kinds):
-            return OUTPUT if says(p.label, "unembed\\w*|out") and len(scope) < 2 else "embedder"
-        in_norm = any(says(n.label, "norm|layernorm") for n in scope[1:]) and not (
-            p.is_conv or self.blocks.intersection(scope)  # a pre-norm wrapper, not an adaptive norm
-        )
-        if (
-            any(says(s, _MODULATION) for s in labels + kinds)
-            or in_norm
-            or self._is_shaped_like_modulation(p)
+        if p.is_conv:  # a stage's `patch_embed` only downsamples
+            named = any(says(label, _EMBEDDER) for label in labels)
+            return "embedder" if named and self.repeated.isdisjoint(p.node.lineage) else ""
+        if any(says(label, f"{_EMBEDDER}|{_CONDITION}") for label in labels) or any(
+            says(n.kind, f"({_EMBEDDER})$") for n in scope
         ):
-            return "modulation"
-        condition = rf"(({_GENERIC}) )*({_CONDITION})( ({_GENERIC}))*"
-        if not p.is_conv and any(re.fullmatch(condition, s) for s in labels):
             return "embedder"
-        return ""
-
-    def _picks_experts(self, p: Param) -> bool:
-        unit = p.unit
-        lists = [n for n in unit.children if isinstance(n.module, nn.ModuleList | nn.ModuleDict)]
-        counts = {
-            len(n.children) for n in lists if says(n.label, EXPERTS) or _in(unit, self.blocks)
-        }
-        counts |= {q.shape[0] for q in unit.maps if q.stacked}
-        if p.is_conv or any(p in n.maps for n in lists):
-            return False
-        has_experts = says(unit.kind, EXPERTS) or any(says(n.label, EXPERTS) for n in unit.children)
-        is_gate = re.fullmatch(r"(w )?(gate|gating|wg)( network| layer| linear)?", p.label)
-        narrows = p.fan_out < p.fan_in
-        return (narrows and p.fan_out in counts) or bool(has_experts and is_gate)
+        # What attends or convolves mixes tokens, whatever it is called: AdaLNAttention, say.
+        scope = [n for n in scope if not n.attends and not any(q.is_conv for q in n.maps)]
+        kinds = [n.kind for n in scope if not says(n.kind, "block|mlp|feed forward")]
+        named = any(says(s, _MODULATION) for s in [p.label, *kinds, *(n.label for n in scope)])
+        # A map inside a norm makes it adaptive, unless the norm merely wraps a block.
+        in_norm = self.blocks.isdisjoint(scope) and any(
+            says(n.label, "norm|layernorm") for n in scope if n is not p.node
+        )
+        return "modulation" if named or in_norm or self._is_shaped_like_modulation(p) else ""
 
     def _is_shaped_like_modulation(self, p: Param) -> bool:
         """Shifts, scales and gates are several times a block's width, and feed no other map."""
-        if len(p.shape) > 2 or p.unit not in self.blocks or says(p.label, r"\w*qkv\w*|\w*kv|up"):
+        if p.unit not in self.blocks or p.stacked or says(p.label, r"\w*kv\w*"):
             return False
-        fed = {q.fan_in for q in p.unit.maps if q is not p}
-        times = {p.fan_out / width for width in fed}
-        if times & {1, 2} and min(fed) * 2 != p.fan_out:
-            return False
-        parent = p.node.parent
-        follows_silu = bool(
-            parent
-            and len(parent.maps) == 1
-            and isinstance(parent.module, nn.Sequential)
-            and isinstance(parent.children[0].module, nn.SiLU)
-        )
-        attends = any(q.unit.is_attention for q in p.unit.maps if q.unit is not p.unit)
-        return bool(times & {2, 3, 4, 6, 9} and follows_silu) or (attends and 6 in times)
+        times = {p.fan_out / q.fan_in for q in p.unit.maps if q is not p}
+        pair = p.node.parent.children if p.node.parent else []
+        if len(pair) == 2 and isinstance(pair[0].module, nn.SiLU):  # DiT's Sequential(SiLU, Linear)
+            return bool(times & {2, 3, 4, 6, 9})
+        beside_attention = any(n.attends for n in p.unit.children)
+        return beside_attention and bool(times & {6, 9}) and not times & {1, 2}
 
     def _end(self, p: Param, block: Node | None) -> str:
-        """The first and last maps are the model's ends, unless a block keeps their width."""
+        """The first and last maps are the model's ends, unless their block keeps the width."""
+        if p not in (self.maps[0], self.maps[-1]) or (block and p.unit.is_attention):
+            return ""
         inside = [q for q in block.maps if q is not p] if block else []
-        if p is self.maps[0] and p.fan_in not in self._embedded_widths | {
-            q.fan_out for q in inside
-        }:
-            return INPUT
-        if p is self.maps[-1] and p.fan_out not in {q.fan_in for q in inside}:
-            return "" if block and p.fan_out in self._embedded_widths else OUTPUT
-        return ""
-
-    @cached_property
-    def _embedded_widths(self) -> set[int]:
-        """What the embeddings ahead of the first map give it, in place of an input projection."""
-        ahead = self.params[: self.params.index(self.maps[0])]
-        return {p.shape[-1] for p in ahead if p.non_map == "embedding"}
+        if p is self.maps[0]:
+            is_embedded = self.tables_ahead and (block or p.fan_in in self.tables_ahead)
+            if not is_embedded and all(q.fan_out != p.fan_in for q in inside):
+                return INPUT
+        is_open = all(q.fan_in != p.fan_out for q in inside)
+        return OUTPUT if p is self.maps[-1] and is_open else ""
 
     def _outside_blocks(self, p: Param) -> str:
-        labels = " | ".join([p.label, *(n.label for n in self._scope(p))])
-        at, siblings = self.index[p], p.unit.maps
+        at, siblings, container = self.index[p], p.unit.maps, p.unit.module
         is_interior = p is not siblings[0] and p is not siblings[-1]
-        if is_interior and isinstance(p.unit.module, nn.Sequential):
+        if is_interior and isinstance(container, nn.Sequential):
             return ""
+        is_chained = isinstance(container, nn.Sequential | nn.ModuleList)
         named_in = says(p.label, _INPUT) and (p is siblings[0] or p.unit in self.holders)
         if named_in or not (at == 0 or self._meets(p, self.maps[at - 1], side=0)):
             return INPUT
-        # In a plain network the layers of a `classifier` before the last are all that is hidden.
-        has_blocks = bool(self.holders)
-        named_out = says(labels if has_blocks and not p.is_conv else p.label, _OUTPUT)
-        if named_out and (has_blocks or not isinstance(p.unit.module, nn.Sequential)):
+        if p.is_conv:  # a `conv_head` still has the classifier after it
+            named_out = says(p.label, "out|output|final|logits?")
+        elif self.holders:
+            named_out = any(says(s, _OUTPUT) for s in [p.label, *(n.label for n in self._scope(p))])
+        else:  # without blocks, the early layers of a `classifier` may be all that is hidden
+            named_out = says(p.label, _OUTPUT) and not is_chained
+        if named_out or not self._meets(p, self.maps[at + 1], side=1):
             return OUTPUT
-        if not self._meets(p, self.maps[at + 1], side=1):
-            return OUTPUT
-        if p.is_conv or not has_blocks:
+        if p.is_conv or not self.holders or isinstance(container, nn.ModuleList):
             return ""
         if p.unit not in self.holders:
             return "" if is_interior else "projection outside the blocks"
-        stacked_at = [self.index[q] for q in siblings if _in(q.node, self.blocks)]
-        return INPUT if at < stacked_at[0] else OUTPUT if at > stacked_at[-1] else ""
+        if says(p.label, "^(fc|linear|dense|hidden)$"):  # one of a numbered chain
+            return ""
+        in_blocks = [self.index[q] for q in siblings if self._outermost_block(q)]
+        return INPUT if at < in_blocks[0] else OUTPUT if at > in_blocks[-1] else ""
 
     def _meets(self, p: Param, neighbour: Param, side: int) -> bool:
-        """Whether another map gives `p`'s inputs (side 0) or takes its outputs (side 1)."""
+        """Whether another layer gives `p`'s inputs (side 0) or takes its outputs (side 1)."""
         width, across = p.widths[side], neighbour.widths[1 - side]
-        if p.is_conv != neighbour.is_conv and max(width, across) % min(width, across) == 0:
-            flat, channels = (across, width) if p.is_conv else (width, across)
-            if flat >= channels:
-                return True
+        flat, channels = (across, width) if p.is_conv else (width, across)
+        if width == across or (p.is_conv != neighbour.is_conv and flat % channels == 0):
+            return True
         offered = {q.widths[1 - side] for q in self.maps if q is not p}
         if side == 0:
-            offered |= {q.shape[-1] for q in self.params if q.non_map == "embedding"}
+            offered |= self.tables
+        # Inputs may be concatenated, and outputs fused.
         return any(width == times * other for other in offered for times in (1, 2, 3))
 
 
-def _in(node: Node, blocks: set[Node]) -> bool:
-    return not blocks.isdisjoint(node.lineage)
-
-
-def _is_thin(p: Param) -> bool:
-    return p.shape[p.stacked] == 1 or max(p.shape[p.stacked + 1 :]) == 1
+def _router(p: Param, scope: list[Node]) -> str:
+    """A router stands beside the experts, and has an output for each or is called their gate."""
+    if p.stacked or p.is_conv:
+        return ""
+    if any(says(s, "router") for s in [p.label, *(n.label for n in scope)]):
+        return "router"
+    is_gate = re.compile(r"(w )?(gate|gating|wg)( network| net| layer| linear)?").fullmatch
+    gates = [n.parent for n in scope if n.parent and is_gate(n.label)]
+    for holder in [*gates, p.unit] if is_gate(p.label) else gates:
+        if holder.expert_counts or any(says(n.label, "experts?") for n in holder.children):
+            return "router"
+    return "router" if p.fan_out < p.fan_in and p.fan_out in p.unit.expert_counts else ""
