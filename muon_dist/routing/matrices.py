@@ -87,8 +87,8 @@ def _fused(p: Param) -> tuple[int, str]:
         is_plain = re.fullmatch(rf"(\w+ )?({_KV}|c attn)( proj\w*| linear| conv)?", p.label)
         return 2 if is_plain else 1, "KV"  # latent attention's kv_a and kv_b are not K over V
     if says(p.label, _QKV):
-        is_plain = p.fan_out == 3 * inner and not says(p.label, r"qkv\w+|mlp")
-        return 3 if is_plain else 1, "QKV"
+        is_thirds = p.fan_out == 3 * inner and not says(p.label, r"qkv\w+|mlp")
+        return 3 if is_thirds else 1, "QKV"
     if says(p.label, _GATE_UP):
         return 2, "gate-up"
     # The name says nothing, so the widths must: no neighbour takes these outputs whole.

@@ -169,8 +169,12 @@ class Roles:
     def _meets(self, p: Param, neighbour: Param, side: int) -> bool:
         """Whether another layer gives `p`'s inputs (side 0) or takes its outputs (side 1)."""
         width, across = p.widths[side], neighbour.widths[1 - side]
+        if width == across:
+            return True
+        if p.is_conv and width <= 4:  # an image's channels, which divide most widths by chance
+            return False
         flat, channels = (across, width) if p.is_conv else (width, across)
-        if width == across or (p.is_conv != neighbour.is_conv and flat % channels == 0):
+        if p.is_conv != neighbour.is_conv and flat % channels == 0:  # a flattened feature map
             return True
         offered = {q.widths[1 - side] for q in self.maps if q is not p}
         if side == 0:

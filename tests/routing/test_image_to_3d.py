@@ -92,3 +92,15 @@ def test_dit_xl():
     model = pytest.importorskip("diffusers").DiTTransformer2DModel()
     check(model, r"pos_embed norm1\.emb norm1\.linear proj_out_")
     assert sum(route.use_muon for route in route_model(model).values()) == 168
+
+
+def test_a_convolutional_image_encoder_is_hidden_past_its_first_layer():
+    convs = nn.Sequential(nn.Conv2d(3, 24, 4), nn.Conv2d(24, 48, 4), nn.Conv2d(48, 96, 4))
+    model = module(
+        t_embedder=mlp(64, 96, 96),
+        image_encoder=convs,
+        input_layer=Linear(8, 96),
+        blocks=nn.ModuleList([mlp(96, 384, 96)]),
+        out_layer=Linear(96, 8),
+    )
+    check(model, r"t_embedder image_encoder\.0 _layer")
