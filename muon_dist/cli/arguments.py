@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from dataclasses import fields, is_dataclass
+from typing import Any
 
+import yaml
 from jsonargparse import ArgumentError, ArgumentParser, Namespace
 
 from muon_dist.cli import COMMANDS
@@ -42,11 +44,35 @@ def load_config(argv: list[str], parser: ArgumentParser) -> tuple[Config, Namesp
         file_parser = ArgumentParser(exit_on_error=False)
         file_parser.add_class_arguments(Config)
         with _blame(path):
-            text = Path(path).read_text(encoding="utf-8-sig")
-            settings = file_parser.parse_string(text)
+            settings = file_parser.parse_object(_read_yaml(path))
         arguments = parse(parser, argv, settings)
     with _blame(origin):
         return from_dict(Config, arguments.as_dict()), arguments
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, where PyYAML would drop the first without a word."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
+        seen = []
+        for key, _ in node.value:
+            if key.value in seen:
+                raise InputError(f"line {key.start_mark.line + 1} sets {key.value} a second time")
+            seen.append(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def _read_yaml(path: str) -> dict[str, Any]:
+    with open(path, "rb") as file:
+        settings = yaml.load(file, _Loader) or {}
+    if not isinstance(settings, dict):
+        raise InputError("expected lines of the form `key: value`")
+    sections = {entry.name for entry in fields(Config) if is_dataclass(entry.type)}
+    for name in sections.intersection(settings):
+        settings[name] = settings[name] or {}  # as when all its lines are commented out
+        if not isinstance(settings[name], dict):
+            raise InputError(f"{name} is a section: put `key: value` lines under it")
+    return {str(key): value for key, value in settings.items() if value != {}}
 
 
 def _expand(argument: str) -> str:
@@ -60,7 +86,5 @@ def _blame(origin: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(f"{origin}: {error.strerror}") from error
-    except UnicodeError as error:
-        raise InputError(f"{origin}: not UTF-8 text; save it as UTF-8") from error
-    except (ArgumentError, InputError) as error:
+    except (ArgumentError, InputError, yaml.YAMLError) as error:
         raise InputError(f"{origin}: {error}") from error

@@ -13,6 +13,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--out", default="shape.glb", help="the mesh: .glb, .obj, .ply, .stl, .off")
     parser.add_function_arguments(sample, skip={"run", "image", "out"})
     options = parse(parser, argv).as_dict()
-    mesh, preview = sample(*(Path(options.pop(key)) for key in ("run", "image", "out")), **options)
+    run, image, out = (Path(options.pop(key)).expanduser() for key in ("run", "image", "out"))
+    mesh, preview = sample(run, image, out, **options)
     print(f"wrote {mesh} and {preview}")
     return 0

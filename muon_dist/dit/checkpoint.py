@@ -88,7 +88,7 @@ def newest(folder: Path, job: Job) -> Checkpoint | None:
         if fault := next(filter(None, job.gather(fault)), None):
             damaged[path] = fault
             continue
-        for bad, fault in damaged.items():
+        for fault in damaged.values():
             job.say(f"skipping a checkpoint: {fault}")
         job.first(lambda: [bad.rename(f"{bad}.damaged-{os.urandom(2).hex()}") for bad in damaged])
         return checkpoint

@@ -153,7 +153,7 @@ class CompareConfig:
         optimizers: Which to run; an ablation needs only one.
     """
 
-    lrs: tuple[float, ...] = (1e-3, 2.5e-3, 5e-3, 1e-2, 2e-2)
+    lrs: tuple[float, ...] = (1.25e-3, 2.5e-3, 5e-3, 1e-2)
     seeds: int = 3
     evaluations: int = 20
     optimizers: tuple[OptimizerName, ...] = ("muon", "adamw")
@@ -187,7 +187,7 @@ class Config:
     """
 
     out: str = "runs/tiny"
-    steps: int = 2000
+    steps: int = 1500
     seed: int = 0
     batch_size: int = 32
     micro_batch_size: int | None = None

@@ -7,6 +7,7 @@ cross-attention to image tokens between them, and normalized queries and keys.
 import math
 import zlib
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -92,7 +93,7 @@ class PixelEncoder(nn.Module):
         self.size = grid << halvings
         sizes = [spec.image_channels, *(max(16, width >> i) for i in reversed(range(halvings)))]
         layers: list[nn.Module] = []
-        for inputs, outputs in zip(sizes, sizes[1:], strict=False):
+        for inputs, outputs in pairwise(sizes):
             layers += [nn.Conv2d(inputs, outputs, 4, stride=2, padding=1), nn.GELU()]
         self.convs = nn.Sequential(*layers)
         self.pos_embed = nn.Parameter(torch.empty(grid * grid, sizes[-1]))

@@ -8,7 +8,11 @@ import deepspeed
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from deepspeed.utils import safe_get_full_optimizer_state, safe_set_full_optimizer_state
+from deepspeed.utils import (
+    safe_get_full_optimizer_state,
+    safe_set_full_optimizer_state,
+    safe_set_local_optimizer_state,
+)
 from torch import Tensor
 
 from muon_dist.dit.engine import Engine, make_optimizer, micro_batches
@@ -49,6 +53,10 @@ class ZeroEngine(Engine):
         self.net, *_ = deepspeed.initialize(
             model=self.model, optimizer=self.optimizer, config=self.settings()
         )
+        if self.config.zero_stage in (1, 2):
+            # These map state to parameters once, after stepping only the first group. With any
+            # optimizer, the other groups' state must exist by then or it can never be reached.
+            self.optimizer.state_dict()
 
     def shard(self, name: str) -> Tensor:
         return getattr(self.params[name], "ds_tensor", self.params[name]).detach()
@@ -93,4 +101,6 @@ class ZeroEngine(Engine):
     def set_moment(self, name: str, key: str, whole: Tensor) -> None:
         if self.config.zero_stage == 0:
             return super().set_moment(name, key, whole)
-        safe_set_full_optimizer_state(self.params[name], whole, key)
+        if self.config.zero_stage == 3:  # its setter of whole tensors forgets the padding
+            return safe_set_local_optimizer_state(self.params[name], self.cut(name, whole), key)
+        return safe_set_full_optimizer_state(self.params[name], whole, key)
