@@ -46,8 +46,9 @@ def deal_members(members: Sequence[Member], ranks: int, budget: Budget) -> list[
     matrices = []
     for index, (entry, holders, method, *_) in enumerate(members):
         replicas = max(map(len, holders.shards), default=1)
-        # Each bucket in flight has the matrix, the pieces held of others' and the pieces sent.
-        copies = 1 if ranks == 1 else IN_FLIGHT * (1 + 2 * replicas)
+        # A bucket in flight has the matrix, the pieces held of others' and the pieces sent back.
+        copies = ranks if replicas == ranks else 1 + 2 * replicas
+        copies *= IN_FLIGHT if ranks > 1 else 1
         for box in entry.boxes:
             on_wire = copies * box.numel * method.wire.itemsize
             scratch = on_wire + method.scratch_bytes(box.rows, box.cols)

@@ -23,8 +23,14 @@ def routes_of(model: nn.Module) -> Routes:
     return {param: (route, shapes[param]) for param, route in route_model(model).items()}
 
 
+def dtype_of(group: Group) -> Any:
+    """`ns_dtype`, which checkpoints hold by name."""
+    dtype = group["ns_dtype"]
+    return getattr(torch, dtype.removeprefix("torch."), dtype) if isinstance(dtype, str) else dtype
+
+
 def method_of(group: Group, device: torch.device) -> Method:
-    return Method.of(group["ns_coefficients"], group["ns_steps"], group["ns_dtype"], device)
+    return Method.of(group["ns_coefficients"], group["ns_steps"], dtype_of(group), device)
 
 
 def check_options(group: Group) -> None:
@@ -65,6 +71,7 @@ def entries_of(group: Group, index: int, routes: Routes | None) -> list[Entry]:
                 )
             if group["use_muon"] is None and routes is not None and len(shape) > 1:
                 raise ValueError(f"{name} is not in the model, so its group must set use_muon")
+        layouts.deepspeed.refuse_unsupported(param, route.name)
         entries.append(_entry(param, shape, route, group))
     return entries
 

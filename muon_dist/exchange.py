@@ -55,10 +55,10 @@ class Exchange:
             buffer[offset : offset + count * rows * cols].view(count, rows, cols)
             for offset, (count, rows, cols) in transfer.batches
         ]
-        self._gather: Callable[..., Any] | None = None
-        self._scatter: Callable[..., Any] | None = None
+        self._gather: list[Callable[..., Any]] = []
+        self._scatter: list[Callable[..., Any]] = []
         self._assemble = self._cut = Copies([], [])
-        self._pending: Any = None
+        self._pending: list[Any] = []
         holder, owner = buffer[transfer.holder_start :], buffer[transfer.owner_start :]
 
         def all_to_all(into: Tensor, receive: list[int], out_of: Tensor, send: list[int]) -> Any:
@@ -66,22 +66,20 @@ class Exchange:
             return partial(dist.all_to_all_single, *views, receive, send, group=peers.group)
 
         if trip := transfer.gather:
-            self._gather = all_to_all(owner, trip.as_owner, holder, trip.as_holder)
+            self._gather = [all_to_all(owner, trip.as_owner, holder, trip.as_holder)]
             self._assemble = Copies.of(
                 (window(buffer, whole), window(buffer, wire)) for whole, wire in trip.copies
             )
         if trip := transfer.scatter:
-            self._scatter = all_to_all(holder, trip.as_holder, owner, trip.as_owner)
+            self._scatter = [all_to_all(holder, trip.as_holder, owner, trip.as_owner)]
             self._cut = Copies.of(
                 (window(buffer, wire), window(buffer, whole)) for whole, wire in trip.copies
             )
-        if transfer.share is not None:
-            all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-            mine = buffer.view(peers.size, transfer.share)[peers.rank]
-            self._scatter = partial(all_gather, buffer, mine, group=peers.group)
+        if transfer.shares:
+            self._scatter = _spread(buffer, transfer.shares, peers)
 
     def start_gather(self) -> None:
-        self._pending = self._gather and self._gather(async_op=True)
+        self._pending = [start(async_op=True) for start in self._gather]
 
     def finish_gather(self) -> None:
         self.wait()
@@ -89,12 +87,24 @@ class Exchange:
 
     def start_scatter(self) -> None:
         self._cut.run()
-        self._pending = self._scatter and self._scatter(async_op=True)
+        self._pending = [start(async_op=True) for start in self._scatter]
 
     def wait(self) -> None:
-        if self._pending is not None:
-            self._pending.wait()
-            self._pending = None
+        while self._pending:
+            self._pending.pop(0).wait()
+
+
+def _spread(buffer: Tensor, sizes: list[int], peers: Peers) -> list[Callable[..., Any]]:
+    """The collectives that give each rank's share of the buffer to all the others, in place."""
+    shares = buffer.split(sizes)
+    if len(set(sizes)) == 1:
+        all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+        return [partial(all_gather, buffer, shares[peers.rank], group=peers.group)]
+    return [
+        partial(dist.broadcast, share, group=peers.group, group_src=owner)
+        for owner, share in enumerate(shares)
+        if share.numel()
+    ]
 
 
 class Job(Protocol):

@@ -155,7 +155,7 @@ class Muon(torch.optim.Optimizer):
             self.state[entry.param] = {}  # with none, torch's get_state_dict would run a step
 
     @torch.no_grad()
-    @torch.compiler.disable
+    @torch._disable_dynamo  # torch.compiler.disable would import the compiler
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the parameters. All ranks of the process group must call it together."""
         loss = None
@@ -293,7 +293,11 @@ class Muon(torch.optim.Optimizer):
                 conform(self.state[placed.tensor], placed)
             else:
                 self.state.pop(placed.tensor, None)
-        return super().state_dict()
+        saved = super().state_dict()
+        for group in saved.get("param_groups", ()):
+            if group["ns_dtype"] is not None:  # torch's checkpoint tools can't carry a dtype
+                group["ns_dtype"] = str(group["ns_dtype"])
+        return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As torch's, but it checks everything first and keeps float32 state for half weights."""
@@ -306,12 +310,13 @@ class Muon(torch.optim.Optimizer):
             keys = [key for group in saved["param_groups"] for key in group["params"]]
             for key, (_, placed) in zip(keys, located, strict=False):
                 state = {} if placed.stateless else dict(saved["state"].get(key, {}))
-                if state:
+                if key in saved["state"] and not placed.stateless:
                     check_saved(state, placed)
                     conform(state, placed)
                 loaded[placed.tensor] = state
             groups = zip(saved["param_groups"], records, strict=True)
-            return {"state": {}, "param_groups": [{**g, "routing": r} for g, r in groups]}
+            restored = [{**g, "routing": r, "ns_dtype": catalog.dtype_of(g)} for g, r in groups]
+            return {"state": {}, "param_groups": restored}
 
         with (
             self.register_load_state_dict_pre_hook(take_state),

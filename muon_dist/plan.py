@@ -9,12 +9,12 @@ from collections import defaultdict, deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import NamedTuple
 
 from muon_dist.geometry import Box, Fragment, Part, Region, overlaps
 
-MAX_PADDING = 1.04  # an all-gather pads each rank's share to the largest; past this, all-to-all
+MAX_PADDING = 1.04  # an all-gather pads each rank's share to the largest; past this, broadcast
 
 
 @dataclass(frozen=True)
@@ -160,8 +160,8 @@ class Transfer:
     """One rank's part in one bucket, as offsets into a buffer of `size` elements.
 
     The buffer holds the rank's own matrices whole, then what it exchanges as a holder, then what
-    it exchanges as an owner. With `share` set, it is instead every rank's matrices, `share`
-    elements apart, and an all-gather returns them.
+    it exchanges as an owner. If every rank holds every matrix, it is instead each rank's share in
+    turn, and `shares` has their sizes.
     """
 
     method: Hashable
@@ -172,29 +172,21 @@ class Transfer:
     owner_start: int = 0
     gather: Trip | None = None
     scatter: Trip | None = None
-    share: int | None = None
+    shares: list[int] | None = None
+
+    @property
+    def communicates(self) -> bool:
+        return bool(self.gather or self.scatter or self.shares)
 
 
 def transfer(bucket: Bucket, rank: int) -> Transfer:
     ranks = len(bucket)
     owned = [(owner, m) for owner, matrices in enumerate(bucket) for m in matrices]
     method = owned[0][1].method
-    shares = [sum(m.box.numel for m in matrices) for matrices in bucket]
     at_home = all(m.holders.has_whole(owner, m.box) for owner, m in owned)
     copies = {len(m.holders.replicas[owner]) for owner, m in owned}
-
-    if at_home and copies == {ranks} and max(shares) * ranks <= MAX_PADDING * sum(shares):
-        share = max(shares)
-        wholes = [_lay_out(matrices, owner * share) for owner, matrices in enumerate(bucket)]
-        pieces = [
-            Piece(m, part.region(box), place if owner == rank else None, place)
-            for owner, laid in enumerate(wholes)
-            for m, whole in laid
-            for part, box in overlaps(m.holders.fragments[rank], m.box)
-            for place in [whole.region(box)]
-        ]
-        gathered = share if ranks > 1 else None
-        return Transfer(method, pieces, _batches(wholes[rank]), share * ranks, share=gathered)
+    if at_home and copies == {ranks}:
+        return _replicated(bucket, rank, method)
 
     mine = _lay_out(bucket[rank], 0)
     gather, scatter = Trip([0] * ranks, [0] * ranks, []), Trip([0] * ranks, [0] * ranks, [])
@@ -203,7 +195,7 @@ def transfer(bucket: Bucket, rank: int) -> Transfer:
         for m, whole in mine
         for part, box in overlaps(m.holders.fragments[rank], m.box)
     ]
-    holder_start = sent = received = shares[rank]
+    holder_start = sent = received = sum(m.box.numel for m in bucket[rank])
     for owner, m in owned:
         if owner == rank:
             continue
@@ -240,6 +232,23 @@ def transfer(bucket: Bucket, rank: int) -> Transfer:
         gather=None if at_home else gather,
         scatter=None if at_home and copies == {1} else scatter,
     )
+
+
+def _replicated(bucket: Bucket, rank: int, method: Hashable) -> Transfer:
+    shares = [sum(m.box.numel for m in matrices) for matrices in bucket]
+    if max(shares) * len(shares) <= MAX_PADDING * sum(shares):
+        shares = [max(shares)] * len(shares)
+    starts = list(accumulate(shares, initial=0))
+    wholes = list(map(_lay_out, bucket, starts))
+    pieces = [
+        Piece(m, part.region(box), place if owner == rank else None, place)
+        for owner, laid in enumerate(wholes)
+        for m, whole in laid
+        for part, box in overlaps(m.holders.fragments[rank], m.box)
+        for place in [whole.region(box)]
+    ]
+    exchanged = shares if len(shares) > 1 else None
+    return Transfer(method, pieces, _batches(wholes[rank]), starts[-1], shares=exchanged)
 
 
 def _packed(box: Box, offset: int) -> Region:

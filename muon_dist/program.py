@@ -113,7 +113,7 @@ class Program:
         operands = Operands(weights, columns[0], columns[1], columns[2], columns[3], self._scratch)
         self._devices = {weight.device for weight in weights}
         # With nothing to exchange, buckets follow each other through one buffer.
-        self._overlap = any(t.gather or t.scatter or t.share for t in self._transfers)
+        self._overlap = any(t.communicates for t in self._transfers)
         slots, limit = IN_FLIGHT if self._overlap else 1, self._budget.stage
         self._jobs = [
             BucketJob(t, index % slots, self.members, operands, self.peers, limit)

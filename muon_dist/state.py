@@ -54,6 +54,11 @@ def conform(state: State, placed: Placed) -> None:
 def check_saved(state: State, placed: Placed) -> None:
     """Refuse loaded state that is incomplete or does not lie like its tensor."""
     name, tensor = placed.members[0][0].name, placed.tensor
+    if not state:
+        raise ValueError(
+            f"the state of {name} arrived empty. torch unflattens only the keys that an optimizer "
+            "already has: call get_state_dict or state_dict() on it before loading"
+        )
     for key in ("exp_avg", "exp_avg_sq", "step") if placed.has_adamw else ("exp_avg",):
         if key not in state:
             raise ValueError(f"the saved state of {name} lacks {key}")

@@ -141,7 +141,7 @@ class Passes:
             blocks.append(blocks[-1] + height * triton.cdiv(cols, BLOCK))
         self._lanes = torch.tensor(rows, device=buffer.device)
         counts = torch.tensor(blocks, device="cpu").diff()
-        self._lane_of = counts.repeat_interleave(output_size=blocks[-1]).to(buffer.device)
+        self._lane_of = torch.repeat_interleave(counts).to(buffer.device)
         self._addresses: list[int] = []
 
     def _launch(self, kernel: Any, verdict: Verdict, *args: Any, dtype: torch.dtype) -> None:

@@ -108,6 +108,8 @@ def zero(
 ) -> DeepSpeedJob:
     import deepspeed
 
+    if device.type == "cpu":  # else it needs a compiler, and a minute, for a shortcut
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     config = {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_clipping": 0.0,

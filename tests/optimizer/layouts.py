@@ -11,7 +11,7 @@ from tests.optimizer.common import CPU, maker
 
 
 def _hybrid(*args):
-    mesh = init_device_mesh("cpu", (2, 2) if dist.get_world_size() == 4 else (3, 1))
+    mesh = init_device_mesh("cpu", (2, 2) if dist.get_world_size() == 4 else (1, 3))
     return engines.fsdp1(*args, sharding_strategy=ShardingStrategy.HYBRID_SHARD, device_mesh=mesh)
 
 

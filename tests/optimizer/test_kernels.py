@@ -1,7 +1,6 @@
 """The elementwise kernels without a GPU: in Triton's interpreter, and through its compiler."""
 
 import importlib.util
-import os
 
 import pytest
 import torch
@@ -15,7 +14,6 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="
 
 
 def interpreted():
-    os.environ["TRITON_INTERPRET"] = "1"
     from muon_dist import bucket
     from muon_dist.kernels import elementwise_triton
 
@@ -26,7 +24,8 @@ def interpreted():
     return [trained(start(layout, max_grad_norm=1.0)) for layout in ("fsdp1", "tp", "ddp")]
 
 
-def test_interpreted_kernels_match_their_twin_and_the_reference():
+def test_interpreted_kernels_match_their_twin_and_the_reference(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")  # read at import, so the ranks are not forked
     for by_rank in zip(*run_ranks(2, interpreted, fork=False), strict=True):
         assert_right_everywhere(by_rank, reference(max_grad_norm=1.0))
 
