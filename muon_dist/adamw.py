@@ -18,7 +18,7 @@ class AdamW:
     ) -> None:
         """`groups[i]` is tensor i's group; copies are made `limit` elements at a time."""
         self._counters = defaultdict(list)
-        alike = defaultdict(list)
+        alike: dict[tuple[int, object], list[Span]] = defaultdict(list)
         for index, p in enumerate(placed):
             if operands.step[index] is not None:
                 self._counters[operands.weights[index].device].append((index, operands.step[index]))

@@ -125,7 +125,7 @@ class Muon(torch.optim.Optimizer):
             "ns_steps": ns_steps,
             "ns_dtype": ns_dtype,
         }
-        super().__init__(params, defaults)  # type: ignore[arg-type]
+        super().__init__(params, defaults)
         self._routes = None
 
     def _forget_programs(self) -> None:

@@ -8,6 +8,7 @@ from muon_dist.bucket import Budget, Member, deal_members
 from muon_dist.catalog import Group, method_of
 from muon_dist.entry import Entry
 from muon_dist.exchange import Peers
+from muon_dist.geometry import Box
 from muon_dist.layouts.placed import Placed, flat_member
 from muon_dist.plan import Bucket, Holders, Matrix
 from muon_dist.program import Program
@@ -59,7 +60,7 @@ def _summary(
         for p in placed
         for entry, _ in p.members
     }
-    owners = defaultdict(dict)  # type: ignore[var-annotated]
+    owners: dict[Entry, dict[Box, int]] = defaultdict(dict)
     loads: list[list[Matrix]] = [[] for _ in range(ranks)]
     for members, buckets in dealt:
         for bucket in buckets:

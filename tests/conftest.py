@@ -1,9 +1,16 @@
+import os
+
 import pytest
 import torch
 
 torch.set_num_threads(1)  # tests fork ranks, and OpenMP's thread pool does not survive a fork
 
 
+def pytest_configure(config):
+    if config.option.markexpr != "gpu":  # nor does CUDA, so the GPU tests have a run to themselves
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("no CUDA device")
+        pytest.skip("no CUDA device, or not run with -m gpu")

@@ -34,6 +34,7 @@ def main(argv: list[str]) -> int:
         for index, group in enumerate(make_optimizer(config.optimizer, model).param_groups)
     ]
     result = forecast(groups, ranks, shards, cut)
+    rows: list[tuple[str, ...]]
     rows = [("ranks", "matrices", "GFLOP", "sent MB", "state MB", "scratch MB")]
     for row, run in groupby(enumerate(map(_row, result.loads)), key=lambda item: item[1]):
         first, *others = (rank for rank, _ in run)

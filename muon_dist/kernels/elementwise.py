@@ -7,7 +7,6 @@ What is sent is the Nesterov direction over 1 − μ, a factor that orthogonaliz
 passes are then cases of torch's fused SGD, which takes many tensors and the skip flag in one call.
 """
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -91,16 +90,17 @@ class Passes:
 
 def _cover(lanes: Sequence[Lane]) -> list[tuple[Region, list[Lane]]]:
     """Merge a tensor's lanes where they leave no gap: each span costs a view of `.grad` a step."""
-    by_tensor = defaultdict(list)
-    for lane in sorted(lanes, key=lambda lane: lane.local.offset):
-        runs = by_tensor[lane.tensor]
-        if runs and lane.local.offset <= runs[-1][0]:
-            runs[-1][0] = max(runs[-1][0], lane.local.end)
-            runs[-1][1].append(lane)
-        else:
-            runs.append([lane.local.end, [lane]])
+    runs: list[list[Lane]] = []
+    end = 0
+    for lane in sorted(lanes, key=lambda lane: (lane.tensor, lane.local.offset)):
+        if not runs or lane.tensor != runs[-1][0].tensor or lane.local.offset > end:
+            runs.append([])
+            end = 0
+        runs[-1].append(lane)
+        end = max(end, lane.local.end)
     covered = []
-    for end, run in (run for runs in by_tensor.values() for run in runs):
+    for run in runs:
+        end = max(lane.local.end for lane in run)
         start = run[0].local.offset
         if sum(lane.local.numel for lane in run) == end - start:
             covered.append((Region(start, 1, end - start, end - start), run))

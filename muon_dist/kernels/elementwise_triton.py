@@ -4,6 +4,8 @@ Each touches a byte once: 14 bytes an element to pack and 10 to unpack, for floa
 bfloat16 wire. A program finds its lane in a table, and takes one block of one of its rows.
 """
 
+# mypy: allow-untyped-defs
+
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,7 +27,7 @@ LOCAL, DIRECTION, UPDATE, WIDTH = map(tl.constexpr, range(5, 12, 2))
 
 
 @triton.jit
-def _block(lanes, lane_of, BLOCK: tl.constexpr, ALIGNED: tl.constexpr):  # type: ignore[no-untyped-def]
+def _block(lanes, lane_of, BLOCK: tl.constexpr, ALIGNED: tl.constexpr):
     index = tl.load(lane_of + tl.program_id(0))
     lane = lanes + index * WIDTH
     cols = tl.load(lane + COLS)
@@ -37,7 +39,7 @@ def _block(lanes, lane_of, BLOCK: tl.constexpr, ALIGNED: tl.constexpr):  # type:
 
 
 @triton.jit
-def _offset(region, row, ALIGNED: tl.constexpr):  # type: ignore[no-untyped-def]
+def _offset(region, row, ALIGNED: tl.constexpr):
     offset = tl.load(region) + row * tl.load(region + 1)
     if ALIGNED:
         offset = tl.multiple_of(offset, 8)
@@ -45,7 +47,7 @@ def _offset(region, row, ALIGNED: tl.constexpr):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _pointer(address, TYPE: tl.constexpr, ALIGNED: tl.constexpr):  # type: ignore[no-untyped-def]
+def _pointer(address, TYPE: tl.constexpr, ALIGNED: tl.constexpr):
     pointer = tl.load(address).to(tl.pointer_type(TYPE))
     if ALIGNED:
         pointer = tl.multiple_of(pointer, 16)
@@ -53,7 +55,7 @@ def _pointer(address, TYPE: tl.constexpr, ALIGNED: tl.constexpr):  # type: ignor
 
 
 @triton.jit
-def pack_kernel(  # type: ignore[no-untyped-def]
+def pack_kernel(
     lanes,
     lane_of,
     grads,
@@ -83,7 +85,7 @@ def pack_kernel(  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def unpack_kernel(  # type: ignore[no-untyped-def]
+def unpack_kernel(
     lanes,
     lane_of,
     grads,
@@ -127,11 +129,11 @@ class Passes:
         for lane in lanes:
             regions = [region for region in lane[1:] if region is not None]
             height, cols = lane.local.rows, lane.local.cols
-            if all(region.dense for region in regions):  # type: ignore[union-attr]
+            if all(region.dense for region in regions):
                 height, cols = 1, height * cols
             stored = operands.weights, operands.exp_avg, operands.compensation
             addresses = [0 if (t := s[lane.tensor]) is None else t.data_ptr() for s in stored]
-            places = []
+            places: list[int] = []
             for region in (lane.local, lane.direction, lane.update):
                 places += (region.offset, region.stride * (height > 1)) if region else (-8, 0)
             self._aligned &= not any(a % 16 for a in addresses) and not any(

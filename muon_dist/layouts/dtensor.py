@@ -37,7 +37,7 @@ def place(tensor: Any, entry: Entry) -> Placed:
             raise ValueError(f"{entry.name} has the placement {placement!r}, which is no shard")
     held = [_held([range(size)], cuts) for size, cuts in zip(entry.shape, axes, strict=True)]
     sizes, found = tuple(sum(map(len, runs)) for runs in held), tuple(local(tensor).shape)
-    if sizes != found and (prod(sizes) or prod(found)):
+    if sizes != found and not (0 in sizes and 0 in found):
         raise ValueError(
             f"{entry.name} should have a local shape of {sizes} under ({layout}), but has {found}"
         )

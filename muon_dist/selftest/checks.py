@@ -1,4 +1,4 @@
-"""The checks behind `muon-dist check`. All ranks run each together, and each returns its finding."""
+"""The checks behind `muon-dist check`. All ranks run each one together."""
 
 import importlib.util
 import time

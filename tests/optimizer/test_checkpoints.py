@@ -234,9 +234,17 @@ def test_loading_into_a_running_optimizer_rewinds_it():
 def test_format_1_loads():
     """A literal copy of the stored format, which later releases must still open."""
     options = {
-        "lr": 0.5, "weight_decay": 0.0, "momentum": 0.95, "nesterov": True, "eps": 1e-8,
-        "betas": (0.9, 0.95), "adjust_lr_fn": "none", "use_muon": "by_shape",
-        "ns_coefficients": None, "ns_steps": None, "ns_dtype": None,
+        "lr": 0.5,
+        "weight_decay": 0.0,
+        "momentum": 0.95,
+        "nesterov": True,
+        "eps": 1e-8,
+        "betas": (0.9, 0.95),
+        "adjust_lr_fn": "none",
+        "use_muon": "by_shape",
+        "ns_coefficients": None,
+        "ns_steps": None,
+        "ns_dtype": None,
         "routing": '{"format":1,"group":0,"parameters":'
         '[["weight",[2,3],[[2],false,false]],["bias",[2],null]]}',
     }

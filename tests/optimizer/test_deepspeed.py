@@ -141,7 +141,7 @@ def test_weights_overwritten_behind_deepspeeds_back_are_noticed():
     def rank():
         job = start_zero(2, config=BF16)
         job.probe.weights()["square"].data.add_(1)
-        with pytest.raises(ValueError, match="master copy of .* differs"):
+        with pytest.raises(ValueError, match=r"master copy of .* differs"):
             job.train(0)
 
     run_ranks(2, rank)

@@ -1,5 +1,6 @@
 """Properties of the pure parts, for any shapes, layouts and numbers of ranks."""
 
+from itertools import pairwise
 from math import prod
 
 import numpy as np
@@ -33,7 +34,7 @@ def parameters(draw, ranks):
             st.lists(st.integers(0, indices.size), min_size=shards - 1, max_size=shards - 1)
         )
         cuts = [0, *sorted(inner), indices.size]
-        spans = list(zip(cuts, cuts[1:], strict=False))
+        spans = pairwise(cuts)
         held = [(flat_fragment(shape, stacked, a, b), np.arange(a, b)) for a, b in spans]
     else:
         dim, factor = draw(st.integers(0, len(shape) - 1)), draw(st.integers(1, 2))
