@@ -40,7 +40,7 @@ def read_mesh(path: Path, up: str = "y") -> tuple[np.ndarray, np.ndarray]:
     reader = {"obj": read_obj, "off": read_off}.get(kind, partial(_read_scene, kind))
     vertices, faces = reader(data)
     if not len(faces):
-        raise InputError("it has no faces")
+        raise InputError("it has no faces, or is cut short")
     if faces.min() < 0 or faces.max() >= len(vertices):
         raise InputError("a face names a vertex that is not there")
     used, faces = np.unique(faces, return_inverse=True)  # a stray vertex must not set the scale

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal, Protocol
 
@@ -27,11 +27,6 @@ class Batch:
     mask: Tensor | None  # (B, N) bool, True for real tokens; None unless the data is sparse
     images: Tensor  # (B, image_channels, S, S) float32 in [0, 1], zero off the object
     condition: Tensor  # `images` itself, or the frozen encoder's (B, M, feature_dim) float32
-
-    def to(self, device: torch.device | str) -> "Batch":
-        values = (getattr(self, field.name) for field in fields(self))
-        moved: list = [v if v is None else v.to(device, non_blocking=True) for v in values]
-        return Batch(*moved)
 
 
 class Store(Protocol):
