@@ -94,7 +94,7 @@ def newest(folder: Path, job: Job) -> Checkpoint | None:
         return checkpoint
     if damaged:
         fault = next(iter(damaged.values()))
-        raise InputError(f"no checkpoint is whole: {fault}. To start again, delete {folder}")
+        raise InputError(f"no checkpoint is whole: {fault}. To start again, choose another --out")
     return None
 
 

@@ -28,7 +28,7 @@ AXES = ("step", "seconds", "held_out_loss")
 def compare(config: Config, job: Job) -> None:
     """Write compare.json and compare.png. Each trial is a run's folder, so it all resumes."""
     source, root = open_source(config.data, job.device), Path(config.out).expanduser() / "compare"
-    results = {}
+    results: dict[str, Result] = {}
     for name in config.compare.optimizers:
         results[name] = _tune(_set(config, "optimizer", name=name), source, job, root)
     summary = {"ranks": job.size, "device": job.device.type, "config": asdict(config), **results}
@@ -102,7 +102,7 @@ def _trial(config: Config, source: Source, job: Job, root: Path) -> Result:
         return job.first(summarize)
 
 
-def _publish(root: Path, summary: Result, results: dict[Any, Result]) -> None:
+def _publish(root: Path, summary: Result, results: dict[str, Result]) -> None:
     write_text(root / "compare.json", json.dumps(summary, indent=2) + "\n")
     figure = Figure(figsize=(10, 4), layout="constrained")
     for plot, axis in zip(figure.subplots(1, 2, sharey=True), AXES, strict=False):

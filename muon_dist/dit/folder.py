@@ -66,9 +66,13 @@ def _refuse_stranger(folder: Path, config: Config) -> None:
         raise InputError(
             f"{folder} holds a {present[0]} that is not this run's; choose another --out"
         )
-    metrics = folder / "metrics.jsonl"
-    if not listed(folder / "checkpoints") and not (metrics.exists() and metrics.stat().st_size):
-        return  # a false start, with nothing to lose
+    if not listed(folder / "checkpoints"):
+        if "model.safetensors" in present:
+            raise InputError(
+                f"{folder} holds a trained model but no checkpoint; choose another --out"
+            )
+        if "metrics.jsonl" not in present or not (folder / "metrics.jsonl").stat().st_size:
+            return  # a false start, with nothing to lose
     for key, value in _identity(asdict(config)).items():
         if before.get(key, value) != value:
             raise InputError(

@@ -100,7 +100,7 @@ def join(config: Config) -> Job:
         store, rank, size = dist.HashStore(), 0, 1
         if "RANK" in os.environ:
             store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-            store = _fresh_namespace(store, rank, size)
+            store = _fresh_namespace(store, rank, size, config.timeout_s)
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     control = dist.new_group(backend="gloo", timeout=timeout)
@@ -118,7 +118,7 @@ def pick_device(choice: str) -> torch.device:
     return torch.device("cuda", index)
 
 
-def _fresh_namespace(store: dist.Store, rank: int, size: int) -> dist.Store:
+def _fresh_namespace(store: dist.Store, rank: int, size: int, timeout_s: int) -> dist.Store:
     """torchrun's store outlives a restart, and with it the addresses of the dead workers.
 
     Its restart count differs between nodes, so rank 0 names the attempt, and hands the name to
@@ -130,7 +130,7 @@ def _fresh_namespace(store: dist.Store, rank: int, size: int) -> dist.Store:
         name = store.get(f"muon_dist/attempt/{ticket}").decode()
         store.add(f"muon_dist/joined/{name}", 1)
         return dist.PrefixStore(name, store)
-    name, deadline = os.urandom(8).hex(), time.monotonic() + store.timeout.total_seconds()
+    name, deadline = os.urandom(8).hex(), time.monotonic() + timeout_s
     while store.add(f"muon_dist/joined/{name}", 0) < size - 1:
         if time.monotonic() > deadline:
             raise dist.DistStoreError("not every rank has started")

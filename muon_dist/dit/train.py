@@ -55,11 +55,12 @@ def _loop(trainer: Trainer, source: Source, folder: Path) -> None:
         log = Log(folder, trainer.step, config.steps) if job.rank == 0 else None
         if log:
             stack.enter_context(log.showing())
-        load = partial(stack.enter_context(ThreadPoolExecutor(1)).submit, load_step)
-        upcoming = load(config, source, job, trainer.step)
+        loader = stack.enter_context(ThreadPoolExecutor(1))  # works a step ahead
+        load = partial(load_step, config, source, job)
+        upcoming = loader.submit(load, trainer.step)
         for step in range(trainer.step + 1, config.steps + 1):
             stop_answer = job.poll_signal()
-            current, upcoming = upcoming, load(config, source, job, step)
+            current, upcoming = upcoming, loader.submit(load, step)
             trainer.advance(current)
             stopping, last = stop_answer(), step == config.steps
             measuring = last or step % config.eval.every == 0

@@ -96,6 +96,11 @@ def test_another_runs_folder_is_left_alone(options, cause, finished):
     assert snapshot(finished) == before
 
 
+def test_a_model_whose_checkpoints_were_cleared_away_is_not_trained_over(finished):
+    shutil.rmtree(finished / "checkpoints")
+    assert "trained model but no checkpoint" in refusal(*attempt(finished, "--steps 1"))
+
+
 def test_a_users_own_file_is_not_overwritten(tmp_path):
     (tmp_path / "config.yaml").write_text("steps: 3\n")
     assert "holds a config.yaml" in refusal(*attempt(tmp_path))

@@ -107,7 +107,7 @@ def test_workers_killed_in_a_step_and_in_a_save(engine, launch, tmp_path):
 
 
 def test_a_stalled_rank_ends_the_job_with_the_cause(launch):
-    job = launch("torchrun.sh", "--steps 9999 --timeout_s 15", TORCH_ELASTIC_SHUTDOWN_TIMEOUT="1")
+    job = launch("torchrun.sh", "--steps 9999 --timeout_s 15")
     job.wait_for(job.saved)
     job.worker(1).suspend()
     status, output = job.finish()
@@ -166,6 +166,20 @@ def test_train_needs_no_launcher_and_no_config(reference, tmp_path):
     assert (done.returncode, done.stderr) == (0, "")
     assert "step 6/6" in done.stdout and "\x1b" not in done.stdout
     assert_same_run(tmp_path, reference)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("engine", ["ddp", "fsdp2", "deepspeed --zero_stage 3"])
+def test_a_gpu_run_resumes_and_follows_the_cpu(engine, launch):
+    options = "--optimizer.decay_fraction 0 --precision bfloat16"
+    for steps in (12, 24):
+        on_gpu = f"{options} --steps {steps} --device cuda --engine {engine}"
+        job = launch("torchrun.sh", on_gpu, RANKS="1")
+        status, output = job.finish()
+        assert status == 0, output
+    argv = [*SMALL, *f"{OPTIONS} {options}".split(), "--out", job.out.with_name("cpu")]
+    subprocess.run([sys.executable, "-m", "muon_dist", "train", *argv], cwd=ROOT, check=True)
+    assert column(job.out, "loss") == pytest.approx(column(argv[-1], "loss"), rel=0.05)
 
 
 @pytest.mark.slow
