@@ -1,0 +1,1 @@
+"""The optimizer's step against its peers: `python -m benchmarks --help`."""
