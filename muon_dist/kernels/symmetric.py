@@ -14,7 +14,8 @@ KERNEL_DEVICE = "cuda"
 
 def symmetric_product(left: Tensor, right: Tensor, out: Tensor, epilogue: Epilogue) -> Call:
     """Bind `out = epilogue(left @ right)` as the twin does, through Triton where that works."""
-    if left.device.type == KERNEL_DEVICE and left.dtype != torch.float64 and left.shape[2]:
+    indexable = 0 < left.shape[1] * left.shape[2] < 2**31
+    if left.device.type == KERNEL_DEVICE and left.dtype != torch.float64 and indexable:
         terms = 0 if epilogue.terms is None else len(epilogue.terms)
         name = (
             f"symmetric product ({left.device}, {left.dtype} to {out.dtype}, "
@@ -37,7 +38,7 @@ def _probe(left: Tensor, right: Tensor, out: Tensor, epilogue: Epilogue) -> None
     left = torch.empty_like(left).normal_(std=left.shape[2] ** -0.5, generator=generator)
     right = torch.empty_like(right).copy_(left.mT)
     if epilogue.terms is not None:
-        noise = torch.empty_like(epilogue.terms[:, :2]).normal_(std=0.1, generator=generator)
+        noise = torch.empty_like(epilogue.terms[:, :2]).normal_(generator=generator)
         epilogue = replace(epilogue, terms=(noise + noise.mT).contiguous())
     got, wanted = torch.full_like(out, torch.nan), torch.empty_like(out)
     _kernel(left, right, got, epilogue)()

@@ -30,36 +30,38 @@ def kernel(  # type: ignore[no-untyped-def]
     tile_row = tl.where(long_row, count - 1 - fold, fold)
     tile_col = tl.where(long_row, place, place - (count - fold))
 
-    rows = (tile_row * SIDE + tl.arange(0, SIDE)).to(tl.int64)
-    cols = (tile_col * SIDE + tl.arange(0, SIDE)).to(tl.int64)
-    depth = tl.arange(0, DEPTH).to(tl.int64)
-    left += matrix * left_batch + rows[:, None] * left_row + depth[None, :] * left_k
-    right += matrix * right_batch + depth[:, None] * right_k + cols[None, :] * right_col
+    # Offsets between matrices are 64-bit. Those within one are 32-bit, which saves registers.
+    rows = tile_row * SIDE + tl.arange(0, SIDE)
+    cols = tile_col * SIDE + tl.arange(0, SIDE)
+    depth = tl.arange(0, DEPTH)
+    left += matrix * left_batch
+    right += matrix * right_batch
+    left_offsets = rows[:, None] * left_row + depth[None, :] * left_k
+    right_offsets = depth[:, None] * right_k + cols[None, :] * right_col
 
     total = tl.zeros((SIDE, SIDE), tl.float32)
     for start in range(0, k, DEPTH):
-        remaining = tl.arange(0, DEPTH) < k - start
-        a = tl.load(left, (rows < n)[:, None] & remaining[None, :], other=0.0)
-        b = tl.load(right, remaining[:, None] & (cols < n)[None, :], other=0.0)
+        remaining = depth < k - start
+        a = tl.load(left + left_offsets, (rows < n)[:, None] & remaining[None, :], other=0.0)
+        b = tl.load(right + right_offsets, remaining[:, None] & (cols < n)[None, :], other=0.0)
         total = tl.dot(a, b, total, input_precision="ieee")
-        left += tl.cast(left_k, tl.int64) * DEPTH
-        right += tl.cast(right_k, tl.int64) * DEPTH
+        left += left_k * DEPTH
+        right += right_k * DEPTH
 
     inside = (rows < n)[:, None] & (cols < n)[None, :]
     offsets = rows[:, None] * n + cols[None, :]
+    total = total * alpha + tl.where(rows[:, None] == cols[None, :], shift, 0.0)
     terms += matrix * n * n
-    total *= alpha
-    for i in tl.static_range(TERMS):
+    for i in range(TERMS):
         total += tl.load(weights + i) * tl.load(terms + offsets, inside).to(tl.float32)
         terms += term_stride
-    total += tl.where(rows[:, None] == cols[None, :], shift, 0.0)
 
     out += matrix * n * n
     result = total.to(out.dtype.element_ty)
     tl.store(out + offsets, result, inside)
     if tile_row != tile_col:
         mirrored = (cols < n)[:, None] & (rows < n)[None, :]
-        tl.store(out + cols[:, None] * n + rows[None, :], tl.trans(result), mirrored)
+        tl.store(out + (cols[:, None] * n + rows[None, :]), tl.trans(result), mirrored)
 
 
 def symmetric_product(
@@ -75,8 +77,8 @@ def symmetric_product(
         left,
         right,
         out,
-        out if terms is None else terms,
-        out if weights is None else weights,
+        left if terms is None else terms,
+        left if weights is None else weights,
         float(epilogue.alpha),
         float(epilogue.shift),
         n,
