@@ -34,7 +34,7 @@ def parse() -> tuple[argparse.Namespace, list[Case]]:
     add("--device", choices=("cpu", "cuda"), help="default: a GPU if there is one")
     add("--width", type=positive, help="in place of each case's own, as for the next three")
     add("--blocks", type=positive)
-    add("--rounds", type=positive, help="turns on the clock for each contender")
+    add("--rounds", type=positive, help="turns on the clock for each contender, in the timed cases")
     add("--seconds", type=positive, help="a contender's time limit")
     add("--split", action="store_true", help="split fused weights, for every contender")
     add("--out", type=Path, help="default: runs/benchmarks/SUITE")
@@ -50,10 +50,13 @@ def parse() -> tuple[argparse.Namespace, list[Case]]:
     for glob in options.cases:
         if not any(fnmatchcase(case.name, glob) for case in cases):
             parser.error(f"no case of {options.suite} matches {glob!r}; --list names them")
-    keys = "only", "width", "blocks", "rounds", "seconds", "split"
+    keys = "only", "width", "blocks", "seconds", "split"
     given = {key: value for key in keys if (value := getattr(options, key))}
     chosen = (c for c in cases if any(fnmatchcase(c.name, glob) for glob in options.cases))
-    return options, [replace(case, **given) for case in chosen]
+    return options, [
+        replace(case, rounds=case.rounds and (options.rounds or case.rounds), **given)
+        for case in chosen
+    ]
 
 
 def hardware(device: str) -> str:

@@ -65,14 +65,18 @@ def suites(device: str) -> dict[str, list[Case]]:
     host = Case("host", width=12)
     both = ("muon_dist", "dion-gns")
     scratch = [
-        Case("scratch-30", width=scaled(192), rounds=0, only=(*both, "dion", "torchtitan")),
-        Case("scratch-300", width=scaled(192), rounds=0, only=("muon_dist",), blocks=300),
+        Case("scratch-30", width=scaled(168), rounds=0, only=(*both, "dion", "torchtitan")),
+        Case("scratch-300", width=scaled(168), rounds=0, only=("muon_dist",), blocks=300),
     ]
     if device != "cpu":  # 300 blocks at full size fit on no pair of GPUs
         scratch = [replace(case, width=768) for case in scratch]
     traffic = [
-        Case("traffic", layout, ranks, width=48, rounds=0, half=True, only=(*both, "deepspeed"))
-        for layout in ("ddp", "fsdp2", "zero3")
+        Case("traffic", layout, ranks, width=48, blocks=blocks, rounds=0, half=True, only=only)
+        for layout, blocks, only in (
+            ("ddp", 30, both),
+            ("fsdp2", 30, both),
+            ("zero3", 10, ("muon_dist", "deepspeed")),  # the engine is slow with many weights
+        )
         for ranks in (2, 4, 8)
     ]
     layouts = [("single", 1), ("ddp", 2), ("hsdp", 4), ("fsdp1", 2), ("zero2", 2), ("zero3", 2)]

@@ -1,8 +1,9 @@
 """Counts a step where operators are dispatched: calls, FLOPs, bytes sent and memory."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -19,6 +20,7 @@ PRODUCTS = {
     **dict.fromkeys(("_linear_pointwise", "_mkl_linear"), 0),  # oneDNN's and MKL's
     **dict.fromkeys(("addmm", "baddbmm", "addmv", "_addmm_activation"), 1),
 }
+CONVOLUTIONS = ("convolution", "_convolution", "mkldnn_convolution", "_convolution_pointwise")
 
 
 def tensors_in(tree: Any) -> Iterator[Tensor]:
@@ -83,27 +85,44 @@ class Counter(TorchDispatchMode):
     def scratch(self) -> int:
         return self._held + self._peak_growth
 
+    def run(self, step: Callable[[], object]) -> None:
+        """Count `step`. Resizing a storage is no operator, so that is watched by other means."""
+        original = torch.UntypedStorage.resize_
+
+        def resize_(storage: torch.UntypedStorage, size: int) -> Any:
+            self._track({id(storage): storage}, made=False)
+            result = original(storage, size)
+            self._track({id(storage): storage}, made=False)
+            return result
+
+        with patch.object(torch.UntypedStorage, "resize_", resize_), self:
+            step()
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if DTensor in types or AsyncCollectiveTensor in types:
             return NotImplemented
-        self._track((args, kwargs), made=False)
+        self._track(storages_in((args, kwargs)), made=False)
         out = func(*args, **(kwargs or {}))
-        self._track(out, made=True)
+        self._track(storages_in(out), made=True)
         self.calls += func.namespace != "profiler"
         name = func.overloadpacket.__name__
         if "c10d" in func.namespace:
             names = (argument.name for argument in func._schema.arguments)
             self.sent += bytes_sent(name, dict(zip(names, args, strict=False)))
         elif (position := PRODUCTS.get(name.rstrip("_"))) is not None:
-            left = args[position]
-            flops = 2 * out.numel() * left.shape[-1]
-            self.flops += flops
-            self.symmetric_flops += flops * _symmetric(out)
-            self.dtypes.add(str(left.dtype).removeprefix("torch."))
+            self._add_product(out, args[position].shape[-1], args[position].dtype)
+        elif name in CONVOLUTIONS:  # a 1×1 convolution is a product by way of oneDNN
+            self._add_product(out, args[1].shape[1:].numel(), args[0].dtype)
         return out
 
-    def _track(self, tree: Any, made: bool) -> None:
-        for key, storage in storages_in(tree).items():
+    def _add_product(self, out: Tensor, inner: int, dtype: torch.dtype) -> None:
+        flops = 2 * out.numel() * inner
+        self.flops += flops
+        self.symmetric_flops += flops * _symmetric(out)
+        self.dtypes.add(str(dtype).removeprefix("torch."))
+
+    def _track(self, storages: dict[int, torch.UntypedStorage], made: bool) -> None:
+        for key, storage in storages.items():
             if key in self._kept:
                 continue
             if key not in self._sizes:

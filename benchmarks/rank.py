@@ -105,8 +105,9 @@ class Rank:
 
     def count(self) -> dict[str, Any]:
         self.engine.before_step()
-        with torch.compiler.set_stance("force_eager"), Counter(self._kept()) as counter:
-            self.engine.step()
+        counter = Counter(self._kept())
+        with torch.compiler.set_stance("force_eager"):
+            counter.run(self.engine.step)
         if not self.case.half and counter.dtypes - {"float32"}:
             raise ArithmeticError(f"its products are in {sorted(counter.dtypes)}, not float32")
         return {

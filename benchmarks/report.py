@@ -17,7 +17,10 @@ buffers included. Efficiency (higher is better) and distance (lower is better) c
 update with the polar factor of a spiked gradient. Under ZeRO, DeepSpeed's Muon works in backward()
 too, so all are measured on backward() plus step(); engine-alone is the same with no optimizer, and
 only Sent has it taken off."""
-ON_CPU = "On a CPU all are eager, with one thread for a rank."
+ON_CPU = """\
+On a CPU all are eager, with one thread for a rank. Scratch leaves out what BLAS, oneDNN and gloo
+allocate for themselves. With AVX-512, our large products go through oneDNN and the peers' through
+torch's BLAS, so compare GFLOP as well as time."""
 ON_GPU = """\
 On a GPU, calls and FLOPs are counted with torch.compile off, and Triton and CuTe kernels are not
 seen. Scratch is the allocator's peak, which misses what CUDA graphs hold. Contenders set up side by
