@@ -90,7 +90,7 @@ def suites(device: str) -> dict[str, list[Case]]:
             *scratch,
         ],
         "layouts": [
-            Case("layouts", layout, ranks, width=scaled(384), blocks=scaled(4))
+            Case("layouts", layout, ranks, width=scaled(384), blocks=scaled(4), rounds=3)
             for layout, ranks in layouts
         ],
         "models": [

@@ -79,7 +79,8 @@ def _torchtitan(engine: Engine) -> Any:
     owned = dict.fromkeys(mesh.mesh_dim_names, flex_shard.Owned())
     layout = flex_shard.ComputeLayout(owned, compute_dtype=_half(engine.case))
     # With a block for each rank, every bucket can be balanced exactly.
-    blocks, ranks = [f"blocks.{i}.*" for i in range(len(engine.stack.blocks))], engine.case.ranks
+    blocks = tuple(f"blocks.{i}.*" for i in range(len(engine.stack.blocks)))
+    ranks = engine.case.ranks
     return flex_shard.DistMuon(
         [{"params": engine.params, "param_names": names}],
         compute_sharding_by_fqn=dict.fromkeys(names, layout),

@@ -42,8 +42,7 @@ def bytes_sent(name: str, arguments: dict[str, Any]) -> float:
     if "process_group" in arguments:
         group = dist.ProcessGroup.unbox(arguments["process_group"])
     else:
-        group = arguments["group_name"]
-        group = _resolve_process_group(group) if isinstance(group, str) else group
+        group = _resolve_process_group(arguments["group_name"])
     ranks, rank = group.size(), group.rank()
     given = next(v for k, v in arguments.items() if k.startswith(("input", "tensor")))
     size, kind = sum(tensor.nbytes for tensor in tensors_in(given)), name.replace("_", "")

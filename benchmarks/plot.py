@@ -17,7 +17,7 @@ def draw(results: Sequence[Result], hardware: str, path: Path) -> None:
         return
     across = min(3, len(timed))
     down = -(-len(timed) // across)
-    figure = Figure(figsize=(max(6, 4 * across), 2.3 * down + 0.4), layout="constrained")
+    figure = Figure(figsize=(max(6, 4 * across), 2.5 * down + 0.4), layout="constrained")
     figure.suptitle(f"Milliseconds for a step (less is better)\n{hardware}", fontsize=10)
     for position, result in enumerate(timed, 1):
         rows, best = result["rows"], lead(result["rows"])
@@ -30,7 +30,7 @@ def draw(results: Sequence[Result], hardware: str, path: Path) -> None:
             f"{times[n]:,.{int(times[n] < 100)}f}" + " (cut)" * (times[n] > cut) for n in names
         ]
         axes.bar_label(bars, labels, padding=3, fontsize=9)
-        ratio = f": {best[1]:.2f}× {best[0]}" if best else ""
+        ratio = f"\n{best[1]:.2f}× as fast as {best[0]}" if best else ""
         axes.set_title(result["name"] + ratio, fontsize=10, loc="left")
         axes.margins(x=0.3)
         axes.set_xticks([])

@@ -17,6 +17,7 @@ from benchmarks.cases import Case
 from muon_dist.polar import Method
 
 TURN = 0.2  # seconds that a contender keeps stepping before the next has its turn
+ENOUGH = 5  # seconds on the clock after which a slow contender sits out, once it has three steps
 GPU_BYTES = 22  # for an element: weight, gradient, momentum and the hungriest peer's scratch
 Row = dict[str, Any]
 
@@ -80,6 +81,8 @@ class Team:
 
     def take_turn(self) -> None:
         done = max(map(sum, self.times))
+        if done > ENOUGH and len(self.times[0]) >= 3:
+            return
         count = math.ceil(TURN * len(self.times[0]) / done) if done else 1
         for times, more in zip(self.times, self.ask("steps", min(count, 100)), strict=False):
             times.extend(more)
@@ -124,6 +127,7 @@ def _run_heat(case: Case, teams: list[Team]) -> None:
         team.record(team.ask("inspect"))
         counted = team.ask("count")
         team.record(counted)
+        team.record(team.ask("save"))  # last, since the step after it may not be a steady one
         # On a CPU, counting is what proves that the time was taken in float32.
         if team.times[0] and (counted or (case.device == "cuda" and "scratch" in team.row)):
             team.row["step"] = max(map(statistics.median, team.times))

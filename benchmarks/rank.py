@@ -89,7 +89,7 @@ class Rank:
         return [params, [p.grad for p in params], list(optimizer.state.values())]
 
     def inspect(self) -> dict[str, Any]:
-        figures: dict[str, Any] = {"state_dict": self._clock(self.engine.state_dict)}
+        figures: dict[str, Any] = {}
         if self.gpu:  # the allocator also sees inside compiled code
             torch.cuda.reset_peak_memory_stats()
             self.steps(1)
@@ -102,6 +102,9 @@ class Rank:
         elif torch._dynamo.utils.counters["stats"]["unique_graphs"]:
             raise RuntimeError("it ran compiled code, while the others are eager")
         return figures
+
+    def save(self) -> dict[str, Any]:
+        return {"state_dict": self._clock(self.engine.state_dict)}
 
     def count(self) -> dict[str, Any]:
         self.engine.before_step()
