@@ -14,6 +14,7 @@ from muon_dist.polar import Method
 from muon_dist.routing import Route, route_by_shape, route_model
 
 FORMAT = 1
+LARGEST_BIAS = 1 << 16
 Group = dict[str, Any]
 Routes = Mapping[Tensor, tuple[Route, tuple[int, ...]]]
 
@@ -74,6 +75,23 @@ def entries_of(group: Group, index: int, routes: Routes | None) -> list[Entry]:
         layouts.deepspeed.refuse_unsupported(param, route.name)
         entries.append(_entry(param, shape, route, group))
     return entries
+
+
+def refuse_flat_copies(groups: Sequence[Group], routes: Routes | None) -> None:
+    """A trainer's flat master copy looks like a bias, and would get AdamW unnoticed."""
+    params = [param for group in groups for param in group["params"]]
+    if not params or any(group["use_muon"] is False for group in groups):
+        return
+    if routes is None:
+        suspect = len(params) == 1 and params[0].numel() > LARGEST_BIAS
+    else:
+        suspect = not any(param in routes for param in params)
+    if suspect and all(len(layouts.full_shape(param)) == 1 for param in params):
+        raise ValueError(
+            "these tensors look like a flat copy of the weights, which hides their matrices. Give "
+            "Muon the model's own parameters, and train with autocast instead of a master copy. "
+            "For AdamW on them, say use_muon=False"
+        )
 
 
 def _entry(param: Tensor, shape: tuple[int, ...], route: Route, group: Group) -> Entry:

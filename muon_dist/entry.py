@@ -17,11 +17,11 @@ SCALES: dict[str, Callable[[int, int], float]] = {  # of (outputs, inputs)
 }
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Entry:
     """A parameter's whole shape, and which matrices it is."""
 
-    param: Tensor  # as the caller gave it; an engine may put other tensors in its group
+    param: Tensor  # the model's own; an engine may put copies or partitions in its group
     name: str
     shape: tuple[int, ...]
     use_muon: bool

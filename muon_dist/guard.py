@@ -7,7 +7,7 @@ that costs no wait; on a CPU it reads it at once.
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -54,7 +54,7 @@ class Guard:
     def __init__(self, watched: Sequence[Watched], peers: Peers) -> None:
         self._watched, self._peers, self._device = watched, peers, peers.device
         self._expected = self._upload([w.ranks for w in watched])
-        self._pattern: list[tuple[torch.device, torch.dtype] | None] | None = None
+        self._pattern: list[torch.dtype | None] | None = None
         self._unread: tuple[Tensor, torch.cuda.Event | None] | None = None
         self.norm = torch.zeros((), device=self._device)
         self.skipped = torch.zeros((), dtype=torch.bool, device=self._device)
@@ -75,14 +75,16 @@ class Guard:
         self, grads: Sequence[Tensor | None], scale: Tensor | None, found_inf: Tensor | None
     ) -> Tensor:
         """The summed vector. `scale` and `found_inf` are a GradScaler's."""
-        pattern = [None if g is None else (g.device, g.dtype) for g in grads]
+        pattern = [None if grad is None else grad.dtype for grad in grads]
         if pattern != self._pattern:
             self._prepare(grads)
             self._pattern = pattern
         totals = self._presence.clone()
-        for indices, weights in self._lists:
-            squares = _norms([grads[i] for i in indices]).to(self._device).square()  # type: ignore[misc]
-            totals[:OVERFLOW] += (weights * squares).sum(1)
+        for indices, chunked, weights in self._lists:
+            listed: list[Any] = [grads[i] for i in indices]
+            if chunked:
+                listed = [chunk for grad in listed for chunk in _chunks(grad)]
+            totals[:OVERFLOW].add_((weights * _norms(listed).to(self._device).square()).sum(1))
         if scale is not None:
             totals[:OVERFLOW] /= scale.to(self._device, torch.float64).square()
         if found_inf is not None:
@@ -104,7 +106,9 @@ class Guard:
         for listed in lists.values():
             watched_parts = [self._watched[i] for i, grad in listed for _ in _chunks(grad)]
             rows = [[w.weight for w in watched_parts], [w.weight * w.adamw for w in watched_parts]]
-            self._lists.append(([i for i, _ in listed], self._upload(rows)))
+            self._lists.append(
+                ([i for i, _ in listed], len(watched_parts) > len(listed), self._upload(rows))
+            )
 
     def judge(
         self, totals: Tensor, max_norm: float | None, scale: Tensor | None, resting: Tensor | bool
@@ -174,11 +178,9 @@ def _chunks(grad: Tensor) -> Sequence[Tensor]:
 
 
 def _norms(grads: list[Tensor]) -> Tensor:
-    """Float64 norms, one for each chunk. A CPU tries float32 first, as float64 costs it a copy."""
-    if grads[0].is_cpu:
-        grads = [chunk for grad in grads for chunk in _chunks(grad)]
-        if grads[0].dtype != torch.float64:
-            norms = torch.stack(torch._foreach_norm(grads, 2, dtype=torch.float32))
-            if 1e-15 < norms.max().item() < 1e18:
-                return norms.double()
+    """Float64 norms. A CPU tries float32 first, as float64 costs it a copy."""
+    if grads[0].is_cpu and grads[0].dtype != torch.float64:
+        norms = torch.stack(torch._foreach_norm(grads, 2, dtype=torch.float32))
+        if 1e-15 < norms.max().item() < 1e18:
+            return norms.double()
     return torch.stack(torch._foreach_norm(grads, 2, dtype=torch.float64))

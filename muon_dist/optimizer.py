@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from muon_dist import catalog, layouts, report
 from muon_dist.catalog import Group
 from muon_dist.entry import Entry
-from muon_dist.exchange import Peers
-from muon_dist.layouts import dtensor, fsdp1
+from muon_dist.layouts import accelerate, dtensor, fsdp1
 from muon_dist.layouts.placed import Placed
 from muon_dist.program import Program
 from muon_dist.routing import param_groups
@@ -126,7 +125,8 @@ class Muon(torch.optim.Optimizer):
             "ns_dtype": ns_dtype,
         }
         super().__init__(params, defaults)
-        self._routes = None
+        self._routes, routes = None, self._routes
+        catalog.refuse_flat_copies(self.param_groups, routes)
 
     def _forget_programs(self) -> None:
         # By the first tensor's id: DeepSpeed calls step() once for each of its partitions.
@@ -218,13 +218,16 @@ class Muon(torch.optim.Optimizer):
             layouts.refuse_stale([p for _, p in located], self._job.model)
             return located
 
-        peers = self._peers()
+        placed: list[Placed] = []
+        with suppress(ValueError):  # `locate` meets it again, where all ranks raise it together
+            placed = [p for _, p in self._locate()]
+        self._forget_replaced(placed)
+        peers = layouts.peers(placed, *self._job)
         program = Program(locate, self.param_groups, peers, self._bucket_bytes, self._scratch)
         first = not self._programs
         if not any(p.process_group for p in program.placed):
             self._programs.clear()
         self._programs[key] = signature, program
-        self._drop_replaced_state()
         if first and peers.rank == 0:
             logger.info(report.digest(self._all_entries(), peers.size))
         return program
@@ -246,17 +249,15 @@ class Muon(torch.optim.Optimizer):
     def _all_entries(self) -> list[Entry]:
         return [entry for entries in self._entries.values() for entry in entries]
 
-    def _peers(self) -> Peers:
-        placed: list[Placed] = []
-        with suppress(ValueError):  # set-up meets it again, where all ranks can raise it together
-            placed = [p for _, p in self._locate()]
-        return layouts.peers(placed, self._job.model, self._job.process_group)
-
-    def _drop_replaced_state(self) -> None:
+    def _forget_replaced(self, placed: Sequence[Placed]) -> None:
+        """Let go of the parameters that an engine has replaced, and of any state made for them."""
         current = {tensor for group in self.param_groups for tensor in group["params"]}
         for entry in self._all_entries():
             if entry.param not in current:
                 self.state.pop(entry.param, None)
+        for p in placed:
+            if not p.master:
+                p.members[0][0].param = p.tensor
 
     @property
     def grad_norm(self) -> Tensor:
@@ -283,16 +284,21 @@ class Muon(torch.optim.Optimizer):
             return report.after_set_up(self._all_entries(), programs)
         groups = [(group, self._entries_of(group)) for group in self.param_groups]
         placed = [p for _, p in self._locate()]
-        return report.before_set_up(groups, placed, self._peers(), self._bucket_bytes)
+        peers = layouts.peers(placed, *self._job)
+        return report.before_set_up(groups, placed, peers, self._bucket_bytes)
 
     def state_dict(self) -> dict[str, Any]:
         """As torch's, and no collective: state lies like its parameter and names no owner."""
-        self._drop_replaced_state()
-        for _, placed in self._locate():
-            if not placed.stateless and (is_active(placed.tensor) or self.state.get(placed.tensor)):
-                conform(self.state[placed.tensor], placed)
+        placed = [p for _, p in self._locate()]
+        self._forget_replaced(placed)
+        too_early = accelerate.about_to_shard(placed)
+        for p in placed:
+            if not p.stateless and (
+                self.state[p.tensor] or (is_active(p.tensor) and not too_early)
+            ):
+                conform(self.state[p.tensor], p)
             else:
-                self.state.pop(placed.tensor, None)
+                self.state.pop(p.tensor, None)
         saved = super().state_dict()
         for group in saved.get("param_groups", ()):
             if group["ns_dtype"] is not None:  # torch's checkpoint tools can't carry a dtype

@@ -1,6 +1,7 @@
 """A step, prepared once for the tensors in `param_groups`: set-up, then the views to reuse."""
 
 from collections.abc import Callable, MutableMapping, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -62,6 +63,8 @@ class Program:
             for i, by_rank in enumerate(zip(*odd, strict=True))
             if dtensor.is_dtensor(self._tensors[i])
         ]
+        self._sharded = [tensor for tensor in self._tensors if dtensor.is_dtensor(tensor)]
+        self._plain = [tensor for tensor in self._tensors if not dtensor.is_dtensor(tensor)]
         self._outside = [i for i, p in enumerate(self.placed) if p.stateless]
 
         replicas = [{tuple(r) for m in ms for r in m.holders.shards} for ms in by_tensor]
@@ -91,10 +94,10 @@ class Program:
 
     def _current_addresses(self, states: MutableMapping[Tensor, State]) -> list[int]:
         """Changes if anything has moved: `model.to`, a loaded checkpoint, an engine's offload."""
+        sharded = map(dtensor.LOCAL, self._sharded)
         return [
-            *(dtensor.local(tensor).data_ptr() for tensor in self._tensors),
-            *(id(value) for tensor in self._tensors for value in states.get(tensor, {}).values()),
-            *(value.data_ptr() for value in self._state_tensors),
+            *map(Tensor.data_ptr, chain(self._plain, sharded, self._state_tensors)),
+            *map(id, chain.from_iterable(map(dict.values, states.values()))),
         ]
 
     def _bind(self, states: MutableMapping[Tensor, State]) -> None:
@@ -103,7 +106,7 @@ class Program:
             if not placed.stateless:
                 conform(states[placed.tensor], placed)
         own = [states.get(tensor, {}) for tensor in self._tensors]
-        self._held = [list(state.values()) for state in own]  # so that no id is reused
+        self._held = [list(state.values()) for state in states.values()]  # so that no id is reused
         columns: list[list[Any]] = [
             [dtensor.local(state[key]) if key in state else None for state in own]
             for key in ("exp_avg", "exp_avg_sq", "step", "compensation")

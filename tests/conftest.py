@@ -4,6 +4,7 @@ import pytest
 import torch
 
 torch.set_num_threads(1)  # tests fork ranks, and OpenMP's thread pool does not survive a fork
+os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # torch 2.6 would start a pool in every rank
 
 
 def pytest_configure(config):

@@ -1,6 +1,7 @@
 """DTensors: FSDP2, HSDP, tensor and expert parallelism, and FSDP2 over any of them."""
 
 from math import prod
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor
 from muon_dist.entry import Entry
 from muon_dist.geometry import grid_fragment
 from muon_dist.layouts.placed import Placed
+
+LOCAL = attrgetter("_local_tensor")
 
 
 def is_dtensor(tensor: Tensor) -> bool:
@@ -87,7 +90,7 @@ def local_gradient(tensor: Any, usual: tuple[Any, ...] | None) -> Tensor | None:
             none = zeros(tensor.shape, dtype=tensor.dtype, device_mesh=mesh, placements=usual)
             none.redistribute(mesh, tensor.placements)
         return None
-    if grad._spec.placements != tensor._spec.placements:
+    if grad._spec is not tensor._spec and grad._spec.placements != tensor._spec.placements:
         grad = grad.redistribute(tensor.device_mesh, tensor.placements)
     piece = grad._local_tensor
     return piece if type(piece) is Tensor or not hasattr(piece, "wait") else piece.wait()

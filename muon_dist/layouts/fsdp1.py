@@ -17,8 +17,13 @@ class Piece(NamedTuple):
 def pieces(model: nn.Module | None) -> dict[Tensor, Piece]:
     """What each of FSDP1's parameters is a piece of; only the wrappers know."""
     found = {}
-    for module in model.modules() if model is not None else ():
-        flat: Any = getattr(vars(module).get("_handle"), "flat_param", None)
+    wrappers = [vars(m) for m in (model.modules() if model is not None else ())]
+    handles = {wrapper.get("_handle") for wrapper in wrappers}
+    # After a forward pass an inner wrapper also knows the root, if that is outside `model`.
+    for order in {wrapper.get("_exec_order_data") for wrapper in wrappers}:
+        handles.update(getattr(order, "all_handles", ()))
+    for handle in handles:
+        flat: Any = getattr(handle, "flat_param", None)
         if flat is None:
             continue
         refuse_flat(flat)

@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from muon_dist import Muon
 from muon_dist.selftest import engines
-from muon_dist.selftest.probe import SHAPES, Probe, gradient, initial
+from muon_dist.selftest.probe import SHAPES, Probe, Weight, gradient, initial
 from tests.optimizer.common import (
     CPU,
     OPTIONS,
@@ -179,6 +179,18 @@ def test_experts_and_sub_meshes_beside_whole_tensors():
         return {n: (p.full_tensor() if n in layouts else p).detach() for n, p in params.items()}
 
     assert_right_everywhere(run_ranks(4, rank), reference(max_grad_norm=1.0))
+
+
+def test_an_optimizer_built_before_fsdp1_wraps_the_model():
+    def rank():
+        probe = Probe()
+        probe.extra = Weight("extra", (5, 4))  # in the root's own flat parameter
+        optimizer = Muon(
+            [*probe.groups(), {"params": [probe.extra.weight]}], model=probe, **OPTIONS
+        )
+        return trained(engines.fsdp1(probe, lambda *_: optimizer, CPU))
+
+    assert_right_everywhere(run_ranks(3, rank))
 
 
 def test_a_local_optimizer_never_communicates():

@@ -314,6 +314,8 @@ MATRIX, VECTOR = nn.Parameter(torch.zeros(6, 4)), nn.Parameter(torch.zeros(6))
         ([{"params": [MATRIX], "split": [2, 3]}], {}, "does not divide the 6 outputs"),
         ([{"params": [MATRIX], "stacked": True}], {}, "needs 3 dimensions"),
         ([{"params": [MATRIX]}, {"params": [MATRIX]}], {}, "more than one"),
+        ([VECTOR], {"model": nn.Linear(2, 2)}, "flat copy"),
+        ([torch.zeros(100_000)], {"use_muon": "by_shape"}, "flat copy"),
         ([MATRIX], {"lr": -1}, "lr must be"),
         ([MATRIX], {"momentum": 1}, "momentum must be"),
         ([MATRIX], {"betas": (0.9, 1)}, "betas must be"),
