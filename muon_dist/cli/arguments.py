@@ -36,6 +36,7 @@ def load_config(argv: list[str], parser: ArgumentParser) -> tuple[Config, Namesp
     """
     parser.add_argument("config", nargs="?", help="a YAML file; without one, the built-in run")
     parser.add_class_arguments(Config)
+    parser.epilog = " ".join(f"{short} is short for {full}." for short, full in SHORTHANDS.items())
     argv = [_expand(argument) for argument in argv]
     arguments = parse(parser, argv)
     origin = "command line"
@@ -64,7 +65,7 @@ class _Loader(yaml.SafeLoader):
 
 def _read_yaml(path: str) -> dict[str, Any]:
     with open(path, "rb") as file:
-        settings = yaml.load(file, _Loader) or {}
+        settings = yaml.load(file, _Loader)
     if not isinstance(settings, dict):
         raise InputError("expected lines of the form `key: value`")
     sections = {entry.name for entry in fields(Config) if is_dataclass(entry.type)}

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, fields, is_dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from muon_dist.dit.data import DataConfig
 from muon_dist.dit.errors import InputError
@@ -217,14 +217,16 @@ class Config:
             raise InputError("out must name a folder")
 
 
-def from_dict(kind: Any, values: dict[str, Any]) -> Any:
+def from_dict(kind: Any, values: dict[str, Any], prefix: str = "") -> Any:
     """Build nested dataclasses from plain values. What is left out keeps its default."""
     arguments = {}
     for entry in fields(kind):
         if entry.name in values:
             value = values[entry.name]
+            if value is None and type(None) not in get_args(entry.type):
+                raise InputError(f"{prefix}{entry.name} has no value")
             if is_dataclass(entry.type):
-                value = from_dict(entry.type, value)
+                value = from_dict(entry.type, value, f"{entry.name}.")
             arguments[entry.name] = tuple(value) if isinstance(value, list) else value
     return kind(**arguments)
 

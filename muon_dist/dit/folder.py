@@ -68,9 +68,7 @@ def _refuse_stranger(folder: Path, config: Config) -> None:
         )
     if not listed(folder / "checkpoints"):
         if "model.safetensors" in present:
-            raise InputError(
-                f"{folder} holds a trained model but no checkpoint; choose another --out"
-            )
+            raise InputError(f"{folder} has a trained model but no checkpoint; use another --out")
         if "metrics.jsonl" not in present or not (folder / "metrics.jsonl").stat().st_size:
             return  # a false start, with nothing to lose
     for key, value in _identity(asdict(config)).items():

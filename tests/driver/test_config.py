@@ -40,11 +40,6 @@ def test_files_as_they_are_really_saved(text, tmp_path):
     assert load(path) == load("--steps", 7, "--optimizer.lr", "0.0001")
 
 
-def test_an_empty_file_changes_nothing(tmp_path):
-    (tmp_path / "empty.yaml").write_text("# nothing yet\n")
-    assert load(tmp_path / "empty.yaml") == Config()
-
-
 def test_the_command_line_wins_wherever_it_stands(tmp_path):
     (tmp_path / "a.yaml").write_text(CLEAN)
     config = load("--steps", 9, tmp_path / "a.yaml", "--data=2024", "--out", "007")
@@ -68,6 +63,8 @@ def test_a_runs_resolved_config_repeats_it(reference):
         (b"optimizer: {lr: .nan}\n", "optimizer.lr must be finite"),
         (b"model: {heads: 5}\n", "must divide"),
         (b"model:\n\twidth: 3\n", "line 2"),
+        (b"# nothing yet\n", "key: value"),
+        (b"checkpoint:\n  every:\n", "checkpoint.every"),
         (b"- steps\n", "key: value"),
         (b"steps: !!python/object/apply:os.getpid []\n", "python/object"),
         (b"data: shapes\n", "data is a section"),
