@@ -1,23 +1,23 @@
 """Derive the default schedule of `muon_dist.polar`, and print it as source.
 
-A stage maps a singular value x to x·q(x²), where q comes from four squarings. Each stage is first
-fitted to 1 alone. Both are then fitted together, to beat five steps of Jordan's quintic on
-efficiency and on distance by the widest margin over generated spectra. No measured spectrum takes
-part, so all of them are held out. Run as `python scripts/fit_schedule.py`.
+A stage maps a singular value x to x·q(x²), where q comes from four squarings. The first stage is
+made as steep at zero as its limits allow. The second is fitted to beat five steps of Jordan's
+quintic, on efficiency and on distance, by the widest margin over generated spectra. No measured
+spectrum takes part, so all of them are held out. Run as `python scripts/fit_schedule.py`.
 """
 
 from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.optimize import least_squares
+from scipy.optimize import least_squares, minimize
 
 Array = NDArray[np.inexact]
 
 PEAK = 1.14  # the largest output in exact arithmetic; the rest of the way to 1.25 is for rounding
-HEADROOM = (1.005, 1.03)  # how far above 1 rounding may push the input of each stage
-DIP = 0.12  # the first stage keeps large values above this, and so clear of its own rounding
-SOFTNESS = 0.06  # margins count less and less as they pass this
+HEADROOM = (1.005, 1.07)  # how far above 1 rounding may push the input of each stage
+DIP = (0.12, 0.24)  # the least that the first stage leaves of a value near 0, and near 1
+SOFTNESS = 0.03  # margins count less and less as they pass this
 PARAMETERS = 12  # per stage
 
 
@@ -65,15 +65,9 @@ def jordan(s: Array) -> Array:
     return x
 
 
-@np.errstate(all="ignore")  # a trial step may overflow, and is then rejected
-def solve(residuals: Callable[[Array], Array], start: Array, evaluations: int) -> Array:
-    """Least squares, with exact derivatives from one complex step for each parameter."""
-
-    def jacobian(p: Array) -> Array:
-        return residuals((p[:, None] + 1e-20j * np.eye(len(p)))[..., None]).imag.T * 1e20
-
-    tight = {"ftol": 1e-13, "xtol": 1e-13}
-    return least_squares(residuals, start, jacobian, method="lm", max_nfev=evaluations, **tight).x
+def derivative(f: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    """Exact derivatives, from one complex step for each parameter."""
+    return lambda p: f((p[:, None] + 1e-20j * np.eye(len(p)))[..., None]).imag.T * 1e20
 
 
 def nodes(low: float, high: float, count: int) -> Array:
@@ -81,47 +75,65 @@ def nodes(low: float, high: float, count: int) -> Array:
     return np.sqrt(low**2 + (high**2 - low**2) * np.sin(np.linspace(0, np.pi / 2, count)) ** 2)
 
 
-def fit_alone(low: float, high: float) -> Array:
-    """Fit one stage to 1 on [low, high]: the best of many seeded starts."""
+@np.errstate(all="ignore")  # a trial step may overflow, and is then rejected
+def solve(
+    loss: Callable[[Array], Array], slack: Callable[[Array], Array], low: float, high: float
+) -> Array:
+    """Minimize `loss` while `slack` stays positive, from the best fits to 1 on [low, high]."""
     x = np.concatenate([nodes(low, high, 128), np.geomspace(low, 0.2, 20)])
+
+    def errors(p: Array) -> Array:
+        return stage(p, x) - 1
+
     starts = np.random.default_rng(0).normal(size=(40, PARAMETERS)) / 2
-    fits = [solve(lambda p: stage(p, x) - 1, start, 150) for start in starts]
-    return min(fits, key=lambda p: np.square(stage(p, x) - 1).sum())
+    rough = [least_squares(errors, p, derivative(errors), method="lm", max_nfev=99) for p in starts]
+    limits = {"type": "ineq", "fun": slack, "jac": derivative(slack)}
+    options = {"maxiter": 300, "ftol": 1e-12}
+    fits = [
+        minimize(loss, r.x, jac=derivative(loss), constraints=limits, options=options).x
+        for r in sorted(rough, key=lambda r: r.cost)[:8]
+    ]
+    return min((p for p in fits if slack(p).min() > -1e-6), key=lambda p: float(loss(p)))
 
 
-def fit() -> tuple[Array, Array]:
-    """Return the parameters of both stages."""
-    s = spectra(600, seed=0)
+def fit_first() -> Array:
+    x = nodes(0, HEADROOM[0], 300)
+
+    def slack(p: Array) -> Array:
+        y = stage(p, x)
+        return np.concatenate([1 - y, (y - np.interp(x, (0, 0.5), DIP))[..., 3:]], -1)
+
+    return solve(lambda p: -stage(p, x[1:2])[..., 0], slack, 0.01, HEADROOM[0])
+
+
+def fit_second(first: Array) -> Array:
+    s = spectra(1000, seed=0)
     floor = jordan(s)
     floor_efficiency = (s * floor).sum(1) / s.sum(1) / floor.max(1)
     floor_distance = np.sqrt(np.square(floor - 1).mean(1))
 
-    # Each spectrum becomes a histogram on one grid, so that a score is a matrix product.
-    x = np.concatenate([np.geomspace(1e-5, 0.1, 200, endpoint=False), nodes(0.1, 1, 400)])
-    bins = np.searchsorted((x[1:] + x[:-1]) / 2, s / np.linalg.norm(s, 4, axis=1, keepdims=True))
-    share = np.stack([np.bincount(row, minlength=len(x)) for row in bins], 1) / s.shape[1]
-    mass = share * x[:, None] / (x @ share)
-    first_inputs, second_inputs = (nodes(0, high, 500) for high in HEADROOM)
+    # Each spectrum becomes a histogram of the first stage's outputs, so a score is one product.
+    y = nodes(0, HEADROOM[1], 400)
+    middle = stage(first, s / np.linalg.norm(s, 4, axis=1, keepdims=True))
+    bins = np.searchsorted((y[1:] + y[:-1]) / 2, middle)
+    share = np.stack([np.bincount(b, minlength=len(y)) for b in bins], 1) / s.shape[1]
+    mass = np.stack([np.bincount(b, w, len(y)) for b, w in zip(bins, s, strict=True)], 1) / s.sum(1)
 
-    def excess(v: Array) -> Array:
-        return 30 * np.where(v.real > 0, v, 0)
-
-    def residuals(p: Array) -> Array:
-        first, second = p[:PARAMETERS], p[PARAMETERS:]
-        out = stage(second, stage(first, x))
-        losses = (
+    def loss(p: Array) -> Array:
+        out = stage(p, y)
+        shortfalls = (
             floor_efficiency - out @ mass / PEAK,
             np.sqrt(np.square(out - 1) @ share) - floor_distance,
         )
-        middle = stage(first, first_inputs)
-        limits = (middle - 1, DIP - middle[..., 5:], stage(second, second_inputs) - PEAK)
-        scores = [np.exp(loss / SOFTNESS) / np.sqrt(len(s)) for loss in losses]
-        return np.concatenate([*scores, *map(excess, limits)], axis=-1)
+        return SOFTNESS * np.log(np.exp(np.concatenate(shortfalls, -1) / SOFTNESS).mean(-1))
 
-    first, second = fit_alone(0.01, HEADROOM[0]), fit_alone(0.05, HEADROOM[1])
-    first[7:] /= stage(first, first_inputs).max()
-    both = solve(residuals, np.concatenate([first, second]), 1500)
-    return both[:PARAMETERS], both[PARAMETERS:]
+    return solve(loss, lambda p: PEAK - stage(p, y), 0.05, HEADROOM[1])
+
+
+def fit() -> tuple[Array, Array]:
+    """Return the parameters of both stages."""
+    first = fit_first()
+    return first, fit_second(first)
 
 
 if __name__ == "__main__":

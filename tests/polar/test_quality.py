@@ -1,5 +1,7 @@
 """The default schedule: its floor, its bound, and where its numbers come from."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -46,8 +48,7 @@ def test_the_floor_holds_on_the_momentum_of_a_training_run(device):
     """An MLP learns to denoise points of a curved surface."""
     widths = [48, 96, 256, 96, 96, 48]
     weights = [
-        (randn(o, i, seed=i + o) / i**0.5).requires_grad_()
-        for i, o in zip(widths, widths[1:], strict=False)
+        (randn(o, i, seed=i + o) / i**0.5).requires_grad_() for i, o in itertools.pairwise(widths)
     ]
     optimizer = torch.optim.Adam(weights, lr=2e-3, betas=(0.95, 0.99))
     for step in range(1, 121):
@@ -113,14 +114,14 @@ def test_the_script_derives_the_committed_schedule():
     first, second = fit_schedule.fit()
     for parameters, stage in zip((first, second), DEFAULT, strict=True):
         products, shift = fit_schedule.as_products(parameters)
-        assert shift == pytest.approx(stage.shift, rel=0.01)
+        assert shift == pytest.approx(stage.shift, rel=1e-3)
         for (alpha, weights), product in zip(products, stage.products, strict=True):
             committed = (product.alpha, *product.weights)
-            assert (alpha, *weights) == pytest.approx(committed, rel=0.02, abs=0.02)
+            assert (alpha, *weights) == pytest.approx(committed, abs=5e-3)
 
     values = np.geomspace(1e-4, 1, 100)
     fitted = fit_schedule.stage(
         second, fit_schedule.stage(first, values / np.linalg.norm(values, 4))
     )
     got = orthogonalize(with_spectrum(values, 100, 120), dtype=torch.float64)
-    assert error(got, with_spectrum(fitted, 100, 120)) < 5e-3
+    assert error(got, with_spectrum(fitted, 100, 120)) < 1e-3
