@@ -18,25 +18,31 @@ class Span(NamedTuple):
     tensor: int
     region: Region
     shape: tuple[int, ...]
-    rows: slice | None  # where the region is whole rows, which can be cut from any memory format
+    slices: tuple[slice, ...] | None  # where the region is a block, which any memory format has
 
     @classmethod
     def of(cls, index: int, region: Region, shape: Sequence[int]) -> "Span":
-        row = prod(shape[1:])
         if region.numel == prod(shape):
-            return cls(index, region, tuple(shape), slice(None))
-        if region.dense and region.offset % row == region.numel % row == 0:
-            first, count = region.offset // row, region.numel // row
-            return cls(index, region, (count, *shape[1:]), slice(first, first + count))
-        return cls(index, region, (region.rows, region.cols), None)
+            return cls(index, region, tuple(shape), ())
+        corners = zip(_unravel(region.offset, shape), _unravel(region.end - 1, shape), strict=True)
+        slices = [slice(first, last + 1) for first, last in corners]
+        sizes = tuple(max(0, s.stop - s.start) for s in slices)
+        if prod(sizes) != region.numel:
+            return cls(index, region, (region.rows, region.cols), None)
+        last_cut = max(dim for dim, size in enumerate(sizes) if size != shape[dim])
+        return cls(index, region, sizes, tuple(slices[: last_cut + 1]))
 
     def cut(self, tensor: Tensor) -> Tensor:
-        """A view; of a copy if the region is no whole rows of a tensor that is not contiguous."""
-        if self.rows is not None:
-            return tensor if self.rows.stop is None else tensor[self.rows]
+        """A view; of a copy if the region is no block of a tensor that is not contiguous."""
+        if self.slices is not None:
+            return tensor[self.slices] if self.slices else tensor
         tensor, region = tensor.contiguous(), self.region
         stride = region.cols if region.dense else region.stride
         return tensor.as_strided(self.shape, (stride, 1), tensor.storage_offset() + region.offset)
+
+
+def _unravel(offset: int, shape: Sequence[int]) -> list[int]:
+    return [offset // prod(shape[dim + 1 :]) % size for dim, size in enumerate(shape)]
 
 
 def carve(flat: Tensor, spans: Iterable[Span]) -> list[Tensor]:
@@ -78,10 +84,10 @@ class Editable:
         spare: Callable[[int], Tensor],
     ) -> None:
         for span in spans:
-            if span.rows is None and not tensors[span.tensor].is_contiguous():
+            if span.slices is None and not tensors[span.tensor].is_contiguous():
                 raise ValueError(
-                    f"a weight of shape {tuple(tensors[span.tensor].shape)} is split across its "
-                    "columns but is not contiguous: call .contiguous() on its data"
+                    f"a weight of shape {tuple(tensors[span.tensor].shape)} is cut unevenly "
+                    "but is not contiguous: call .contiguous() on its data"
                 )
         self._views = self._edited = [span.cut(tensors[span.tensor]) for span in spans]
         errors = [compensations[span.tensor] if compensations else None for span in spans]

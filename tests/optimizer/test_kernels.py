@@ -20,7 +20,13 @@ def interpreted():
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
         for wire in (torch.float32, torch.bfloat16):
             compare_with_twin(dtype, wire, CPU)
-    bucket.passes_for = elementwise_triton.Passes
+    twin = bucket.passes_for
+
+    def kernels_where_possible(lanes, operands, buffer):
+        dense = all(operands.weights[lane.tensor].is_contiguous() for lane in lanes)
+        return (elementwise_triton.Passes if dense else twin)(lanes, operands, buffer)
+
+    bucket.passes_for = kernels_where_possible
     return [trained(start(layout, max_grad_norm=1.0)) for layout in ("fsdp1", "tp", "ddp")]
 
 

@@ -88,7 +88,7 @@ def test_the_default_method_gives_one_answer_too(dtype):
 
 def mlp():
     torch.manual_seed(0)
-    layers = nn.LayerNorm(16), nn.Linear(16, 22), nn.Tanh(), nn.Linear(22, 16), nn.Linear(16, 6)
+    layers = nn.LayerNorm(16), nn.Linear(16, 24), nn.Tanh(), nn.Linear(24, 16), nn.Linear(16, 6)
     return nn.Sequential(*layers).double()
 
 
@@ -145,6 +145,17 @@ def step_by_hand(names, place=lambda name, tensor: tensor, **options):
             p.grad = place(name, gradient(name, SHAPES[name][0], step))
         optimizer.step()
     return params
+
+
+@pytest.mark.parametrize("bucket_bytes", [None, 1])
+def test_weights_and_gradients_stored_with_their_dimensions_reversed(bucket_bytes):
+    def place(_, tensor):
+        order = list(reversed(range(tensor.ndim)))
+        return tensor.permute(order).contiguous().permute(order)
+
+    params = step_by_hand(SHAPES, place, bucket_bytes=bucket_bytes)
+    assert not params["in_out"].is_contiguous()
+    reference().assert_matches(params)
 
 
 def test_pipeline_stages_use_their_own_groups_and_one_may_hold_no_matrix():
