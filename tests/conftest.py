@@ -6,6 +6,9 @@ import torch
 torch.set_num_threads(1)  # tests fork ranks, and OpenMP's thread pool does not survive a fork
 os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # torch 2.6 would start a pool in every rank
 
+if not hasattr(torch.cpu.Stream, "record_event"):  # FSDP2 calls these, and torch 2.6 lacks them
+    torch.cpu.Stream.record_event = torch.cpu.Stream.wait_event = lambda *_: None
+
 
 def pytest_configure(config):
     if config.option.markexpr != "gpu":  # nor does CUDA, so the GPU tests have a run to themselves

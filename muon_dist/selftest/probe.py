@@ -92,8 +92,13 @@ class Probe(nn.Module):
         return list(groups.values())
 
 
-class Block(nn.ModuleDict):
+class Block(nn.Module):
+    def __init__(self, weights: Mapping[str, Weight]) -> None:
+        super().__init__()
+        for name, weight in weights.items():
+            self.add_module(name, weight)
+
     def forward(self, loss: Tensor, step: int, rank: int, ranks: int) -> Tensor:
-        for weight in self.values():
+        for weight in self.children():
             loss = weight(loss, step, rank, ranks)
         return loss
