@@ -34,4 +34,5 @@ trainer.train()
 
 loss = trainer.evaluate(data[:16])["eval_loss"]
 trainer.accelerator.print(f"final loss {loss:.3f}")
+trainer.accelerator.wait_for_everyone()  # gloo can abort a rank that exits straight after a gather
 trainer.accelerator.end_training()

@@ -98,7 +98,6 @@ def test_refusals_name_the_cause(engine, config, muon_first, cause, tmp_path):
     common.on_ranks(2, train)
 
 
-@pytest.mark.xfail(reason="Muon keeps the parameters that it was built from")
 def test_fsdp2_frees_the_unsharded_weights():
     def survivors():
         accelerator, model = accelerator_for("fsdp", {"fsdp_version": 2}), common.gpt2()
