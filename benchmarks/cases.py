@@ -62,7 +62,7 @@ def suites(device: str) -> dict[str, list[Case]]:
         return width if device == "cpu" else None
 
     arithmetic = Case("arithmetic", width=scaled(768), blocks=scaled(2))
-    host = Case("host", width=12)
+    host = Case("host", width=12, rounds=40)  # gloo's latency varies from second to second
     both = ("muon_dist", "dion-gns")
     scratch = [
         Case("scratch-30", width=scaled(168), rounds=0, only=(*both, "dion", "torchtitan")),

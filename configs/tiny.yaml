@@ -1,7 +1,7 @@
 # The built-in run: generated furniture at 16³ from 32² pictures, in minutes on two CPU cores.
 # `muon-dist train --help` lists every key, and any can be overridden as --section.key VALUE.
 out: runs/tiny
-steps: 1500
+steps: 1000
 batch_size: 32
 engine: ddp
 

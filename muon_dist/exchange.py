@@ -16,6 +16,7 @@ from muon_dist.plan import Transfer
 from muon_dist.scratch import Copies, window
 
 IN_FLIGHT = 3  # one bucket arrives and one leaves while a third is computed
+FEW_RANKS = 8  # up to here, one direct exchange replaces the many hops of gloo's all-reduce
 T = TypeVar("T")
 
 
@@ -37,7 +38,14 @@ class Peers:
         return values
 
     def sum(self, tensor: Tensor) -> None:
-        if self.group is not None:
+        """Sum a short vector in place."""
+        if self.group is None:
+            return
+        if tensor.is_cpu and self.size <= FEW_RANKS:
+            everyones = tensor.new_empty(self.size, len(tensor))
+            dist.all_to_all_single(everyones, tensor.repeat(self.size, 1), group=self.group)
+            torch.sum(everyones, 0, out=tensor)
+        else:
             dist.all_reduce(tensor, group=self.group)
 
     def connect(self) -> None:

@@ -21,6 +21,7 @@ SQUARES, ADAMW_SQUARES, OVERFLOW, CHANGED, HEADER = range(5)
 MAX_NORM = 1e35  # finite, but the Nesterov direction would overflow float32
 MAX_ADAMW_NORM = 1e19  # finite, but its square would leave an inf in exp_avg_sq for good
 CHUNK = 1 << 18  # a CPU sums a float32 norm in order, which loses 5e-4 on 12M elements
+SMALL = 1 << 10  # up to this size, a CPU copies a gradient faster than it starts a norm
 
 
 def upload(values: Sequence[object], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -80,10 +81,8 @@ class Guard:
             self._prepare(grads)
             self._pattern = pattern
         totals = self._presence.clone()
-        for indices, chunked, weights in self._lists:
-            listed: list[Any] = [grads[i] for i in indices]
-            if chunked:
-                listed = [chunk for grad in listed for chunk in _chunks(grad)]
+        for runs, weights in self._lists:
+            listed = [chunk for run in runs for chunk in _chunks(grads, run)]
             totals[:OVERFLOW].add_((weights * _norms(listed).to(self._device).square()).sum(1))
         if scale is not None:
             totals[:OVERFLOW] /= scale.to(self._device, torch.float64).square()
@@ -94,21 +93,25 @@ class Guard:
 
     def _prepare(self, grads: Sequence[Tensor | None]) -> None:
         """Sort the gradients into lists that one multi-tensor call can take."""
-        lists = defaultdict(list)
+        lists: dict[object, dict[object, list[int]]] = defaultdict(lambda: defaultdict(list))
         present = [0.0] * (HEADER + len(grads))
         for i, (grad, watched) in enumerate(zip(grads, self._watched, strict=True)):
             if grad is not None and watched.weight:
                 if grad.is_sparse:
                     raise ValueError(f"{watched.name} has a sparse gradient: use sparse=False")
-                lists[grad.device, grad.dtype].append((i, grad))
+                joins = grad.is_cpu and grad.ndim and 0 < grad.numel() <= SMALL
+                kind = (grad.shape, watched.weight, watched.adamw) if joins else i
+                lists[grad.device, grad.dtype][kind].append(i)
                 present[HEADER + i] = 1.0
         self._presence, self._lists = self._upload(present), []
-        for listed in lists.values():
-            watched_parts = [self._watched[i] for i, grad in listed for _ in _chunks(grad)]
-            rows = [[w.weight for w in watched_parts], [w.weight * w.adamw for w in watched_parts]]
-            self._lists.append(
-                ([i for i, _ in listed], len(watched_parts) > len(listed), self._upload(rows))
-            )
+        for alike in lists.values():
+            most = CHUNK // SMALL
+            runs = [
+                same[i : i + most] for same in alike.values() for i in range(0, len(same), most)
+            ]
+            parts = [self._watched[run[0]] for run in runs for _ in _chunks(grads, run)]
+            rows = [[w.weight for w in parts], [w.weight * w.adamw for w in parts]]
+            self._lists.append((runs, self._upload(rows)))
 
     def judge(
         self, totals: Tensor, max_norm: float | None, scale: Tensor | None, resting: Tensor | bool
@@ -171,7 +174,9 @@ class Guard:
             )
 
 
-def _chunks(grad: Tensor) -> Sequence[Tensor]:
+def _chunks(grads: Sequence[Any], run: list[int]) -> Sequence[Tensor]:
+    """Several small gradients of one shape joined, or a large one split."""
+    grad = grads[run[0]] if len(run) == 1 else torch.cat([grads[i] for i in run])
     if grad.numel() <= CHUNK or not grad.is_cpu:
         return (grad,)
     return grad.split(max(1, CHUNK * len(grad) // grad.numel()))

@@ -101,7 +101,7 @@ def fit_first() -> Array:
 
     def slack(p: Array) -> Array:
         y = stage(p, x)
-        return np.concatenate([1 - y, (y - np.interp(x, (0, 0.5), DIP))[..., 3:]], -1)
+        return np.concatenate([1 - y, (y - np.interp(x.real, (0, 0.5), DIP))[..., 3:]], -1)
 
     return solve(lambda p: -stage(p, x[1:2])[..., 0], slack, 0.01, HEADROOM[0])
 

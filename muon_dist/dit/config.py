@@ -187,7 +187,7 @@ class Config:
     """
 
     out: str = "runs/tiny"
-    steps: int = 1500
+    steps: int = 1000
     seed: int = 0
     batch_size: int = 32
     micro_batch_size: int | None = None
