@@ -12,7 +12,7 @@ demo: $(TRAIN)
 	PYTHON=$(PY) launch/torchrun.sh configs/tiny.yaml $(ARGS)
 
 test: $(DEV)
-	$(PY) -m pytest -q -n 2 $(ARGS)
+	$(PY) -m pytest -q -n 3 --dist worksteal $(ARGS)
 	@if nvidia-smi -L >/dev/null 2>&1; then $(PY) -m pytest -q -m gpu; fi
 
 test-slow: $(DEV)

@@ -2,7 +2,7 @@
 #   muon-dist prepare MESH_DIR --out data/meshes
 #   launch/torchrun.sh configs/meshes.yaml
 out: runs/meshes
-steps: 5000
+steps: 3000
 batch_size: 32
 
 data:

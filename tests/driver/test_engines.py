@@ -8,6 +8,7 @@ import torch
 from tests.driver.runs import assert_same_run, attempt, column, refusal, train
 
 ROUNDING = 1e-4
+SLOW = pytest.mark.slow
 ZERO = "--engine deepspeed --zero_stage"
 
 
@@ -29,9 +30,9 @@ def rewound(run, target):
     [
         ("--engine ddp --micro_batch_size 1", 3),
         ("--engine fsdp2 --activation_checkpointing true", 3),
-        ("--engine fsdp2 --shard_size 2 --micro_batch_size 1", 4),
-        (f"{ZERO} 0", 2),
-        (f"{ZERO} 1", 2),
+        pytest.param("--engine fsdp2 --shard_size 2 --micro_batch_size 1", 4, marks=SLOW),
+        pytest.param(f"{ZERO} 0", 2, marks=SLOW),
+        pytest.param(f"{ZERO} 1", 2, marks=SLOW),
         (f"{ZERO} 2 --micro_batch_size 2", 2),
         (f"{ZERO} 3 --micro_batch_size 1 --activation_checkpointing true", 3),
     ],

@@ -39,6 +39,8 @@ def save_universal(folder, stage):
     def converting():
         from deepspeed.checkpoint import ds_to_universal
 
+        if hasattr(ds_to_universal, "aio_io"):  # where libaio is, it would compile for minutes
+            ds_to_universal.aio_io._available = False
         sys.argv = ["", f"--input_folder={folder}/zero", f"--output_folder={folder}/universal"]
         sys.argv += ["--num_extract_workers=1", "--num_merge_workers=1", "--inject_missing_state"]
         ds_to_universal.main(ds_to_universal.parse_arguments())

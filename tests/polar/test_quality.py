@@ -110,6 +110,7 @@ def test_the_bound_holds_where_rounding_does_not_average_out(device, dtype):
         assert 0.7 < spectral_norm(orthogonalize(x.to(device), dtype=dtype)) <= 1.2
 
 
+@pytest.mark.slow
 def test_the_script_derives_the_committed_schedule():
     first, second = fit_schedule.fit()
     for parameters, stage in zip((first, second), DEFAULT, strict=True):
