@@ -144,6 +144,8 @@ class Muon(torch.optim.Optimizer):
         finally:
             self.param_groups = earlier
         catalog.check_options(param_group)
+        if hasattr(param_group["ns_coefficients"], "tolist"):  # each step compares the settings
+            param_group["ns_coefficients"] = param_group["ns_coefficients"].tolist()
         entries = catalog.entries_of(param_group, index, routes)
         taken = {entry.param for known in self._entries.values() for entry in known}
         if twice := [entry.name for entry in entries if entry.param in taken]:

@@ -58,6 +58,7 @@ class Program:
         ]
         self.members = [member for members in by_tensor for member in members]
         self._tensors = [p.tensor for p in self.placed]
+        self._shapes = [tensor.shape for tensor in self._tensors]
         self._dtensors = [
             (i, next(filter(None, by_rank), None))
             for i, by_rank in enumerate(zip(*odd, strict=True))
@@ -102,7 +103,12 @@ class Program:
 
     def _bind(self, states: MutableMapping[Tensor, State]) -> None:
         """Make every view that a step uses. This is local, so ranks need not do it together."""
-        for placed in self.placed:
+        for placed, shape in zip(self.placed, self._shapes, strict=True):
+            if placed.tensor.shape != shape:
+                raise ValueError(
+                    f"{placed.members[0][0].name} has changed its shape from {tuple(shape)} to "
+                    f"{tuple(placed.tensor.shape)}: build a new optimizer"
+                )
             if not placed.stateless:
                 conform(states[placed.tensor], placed)
         own = [states.get(tensor, {}) for tensor in self._tensors]

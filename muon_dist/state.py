@@ -34,6 +34,7 @@ def conform(state: State, placed: Placed) -> None:
         "exp_avg_sq": placed.has_adamw,
         "compensation": dtype != tensor.dtype,
     }
+    before = state.get("exp_avg_sq")
     for key in MOMENTS:
         value = state.pop(key, None)
         if not wanted[key]:
@@ -48,7 +49,10 @@ def conform(state: State, placed: Placed) -> None:
         step = 0.0 if getattr(step, "is_meta", False) else step
         state["step"] = torch.as_tensor(step, dtype=torch.float32, device=device)
     if placed.adam_keys and not placed.has_adamw:
-        state["exp_avg_sq"] = torch.zeros((), dtype=dtype, device=device).expand(tensor.shape)
+        # A new tensor here would make every program bind its views again.
+        if before is None or before.device != device or any(before.stride()):
+            before = torch.zeros((), dtype=dtype, device=device).expand(tensor.shape)
+        state["exp_avg_sq"] = before
 
 
 def check_saved(state: State, placed: Placed) -> None:

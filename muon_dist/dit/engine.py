@@ -136,6 +136,10 @@ class Engine:
     def set_moment(self, name: str, key: str, whole: Tensor) -> None:
         _local(self.optimizer.state[self.params[name]][key]).copy_(self.cut(name, whole))
 
+    def skipped(self) -> Tensor:
+        """The steps that a non-finite gradient has cancelled since this engine started."""
+        return self.optimizer.skipped_steps
+
     def counters(self) -> list[Tensor]:
         """AdamW's step counts. They are equal, since every weight always has a gradient."""
         return [state["step"] for state in self.optimizer.state.values() if "step" in state]

@@ -90,7 +90,8 @@ def report(model: DiT, config: Config, source: Source, job: Job, folder: Path) -
         result["baselines"] |= baselines(source, images, truth)
         if shown := min(config.eval.pictures, result["objects"]):
             _draw(folder, images[:shown], truth[:shown], samples[:shown])
-    write_text(folder / "eval.json", json.dumps(result, indent=2) + "\n")
+    finite = json.loads(json.dumps(result), parse_constant=lambda _: None)  # JSON has no NaN
+    write_text(folder / "eval.json", json.dumps(finite, indent=2) + "\n")
     job.say(f"{'test split':15}" + "".join(f"{column:>10}" for column in _COLUMNS))
     for name, row in {"model": result, **result["baselines"]}.items():
         cells = (f"{row[column]:10.4f}" if column in row else f"{'-':>10}" for column in _COLUMNS)

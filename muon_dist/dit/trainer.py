@@ -75,7 +75,7 @@ class Trainer:
         self.step, self.seconds, self.skipped, self.last_good = 0, 0.0, 0, 0
         if saved:
             self._restore(saved)
-        self.skipped_before = self.skipped - int(engine.optimizer.skipped_steps)
+        self.skipped_before = self.skipped - int(engine.skipped())
 
     def advance(self, upcoming: Future[list[Problem]]) -> None:
         """One step. Nothing here makes the host wait for the GPU."""
@@ -97,7 +97,7 @@ class Trainer:
         shards = [engine.shard(name) for name in self.ema]
         torch._foreach_lerp_(list(self.ema.values()), shards, 1 - decay)
         marks.append(_mark(device))
-        figures = [loss, tokens, norm, engine.optimizer.skipped_steps]
+        figures = [loss, tokens, norm, engine.skipped()]
         stacked = torch.stack([x.to(device, torch.float64).reshape(()) for x in figures])
         row = {"step": self.step, "lr": lr, "data_ms": 1e3 * waited}
         self.pending.append(_Pending(row, stacked, marks))

@@ -25,21 +25,26 @@ def describe(config: Config, spec: Spec) -> dict[str, Any]:
 def export(path: Path, model: DiT, config: Config) -> None:
     weights = {name: weight.to("cpu", copy=True) for name, weight in model.state_dict().items()}
     description = json.dumps(describe(config, model.spec))
-    checkpoint.write_tensors(path, weights, format="pt", muon_dist=description)
+    checkpoint.write_tensors(
+        path, weights, format="pt", muon_dist=description, step=str(config.steps)
+    )
 
 
 def load(run: Path) -> tuple[DiT, Config]:
-    """The exported model, or for a run that has not finished, its newest checkpoint's average."""
+    """The exported model, or the newest checkpoint's average if the run has gone further."""
     file = run / "model.safetensors" if run.is_dir() else run
+    newest = checkpoint.listed(run / "checkpoints")[:1]
     if file.is_file():
         try:
             with safe_open(file, "pt") as opened:
-                model, config = _rebuild(json.loads(opened.metadata()["muon_dist"]))
-            model.load_state_dict(load_file(file), assign=True)
+                metadata = opened.metadata()
+            if all(checkpoint.step_of(path) <= int(metadata["step"]) for path in newest):
+                model, config = _rebuild(json.loads(metadata["muon_dist"]))
+                model.load_state_dict(load_file(file), assign=True)
+                return model, config
         except (SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
             raise InputError(f"{file} is damaged, or no model of muon-dist's: {error}") from error
-        return model, config
-    for path in checkpoint.listed(run / "checkpoints")[:1]:
+    for path in newest:
         saved = checkpoint.read_manifest(path)
         if fault := saved.fault():
             raise InputError(fault)

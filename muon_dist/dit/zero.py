@@ -87,6 +87,9 @@ class ZeroEngine(Engine):
         norm = self.net.get_global_grad_norm()
         return self.optimizer.grad_norm if norm is None else torch.as_tensor(norm)
 
+    def skipped(self) -> Tensor:
+        return super().skipped() + self.net.skipped_steps  # those never reach Muon
+
     def make_state(self) -> None:
         """DeepSpeed maps state to parameters only after a step, so take one that moves nothing."""
         for remaining in reversed(range(self.net.gradient_accumulation_steps())):

@@ -80,14 +80,19 @@ def verify(placed: Placed) -> None:
 
 def refuse_stale(placed: Sequence[Placed], model: nn.Module | None) -> None:
     """Catch an optimizer that was built before the model's parameters were replaced."""
-    if model is None or not placed or any(p.master or p.tensor.grad is not None for p in placed):
+    if model is None or any(p.master for p in placed):
         return
     current = set(model.parameters())
-    if not any(p.tensor in current for p in placed) and any(p.grad is not None for p in current):
-        raise ValueError(
-            "the model's parameters were replaced after the optimizer was built, so it would "
-            "train nothing: build it after fully_shard, parallelize_module or to_empty"
-        )
+    if not (idle := [p for p in placed if p.tensor not in current and p.tensor.grad is None]):
+        return
+    shapes = full_shapes(model)
+    untrained = {shapes[p] for p in current - {p.tensor for p in placed} if p.grad is not None}
+    for entry in (p.members[0][0] for p in idle):
+        if entry.shape in untrained:
+            raise ValueError(
+                f"{entry.name} was replaced in the model after the optimizer was built, so it "
+                "would not be trained: build it after fully_shard, parallelize_module or to_empty"
+            )
 
 
 def peers(

@@ -25,10 +25,6 @@ class Placed:
     stateless: bool = False  # the engine's checkpoints want no state here
 
     @property
-    def holds_any(self) -> bool:
-        return any(fragment for _, fragment in self.members)
-
-    @property
     def has_adamw(self) -> bool:
         return not all(entry.use_muon for entry, _ in self.members)
 

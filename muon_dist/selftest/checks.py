@@ -83,7 +83,7 @@ def _time_steps(device: torch.device) -> Finding:
             seconds.append(time.perf_counter() - start)
         times.append(median(seconds[2:]) * 1e3)
     slowest = torch.tensor(times, device=device)
-    dist.all_reduce(slowest, dist.ReduceOp.MAX)
+    dist.all_reduce(slowest, op=dist.ReduceOp.MAX)
     size = sum(param.numel() for param in model.parameters()) / 1e6
     return True, "Muon {:.1f} ms, fused AdamW {:.1f} ms".format(*slowest) + f" ({size:.0f}M, FSDP2)"
 

@@ -84,7 +84,9 @@ def fsdp2(
     for index, module in enumerate(m for m in probe.modules() if isinstance(m, Weight)):
         dim = index % 3  # in turn by rows, by columns and not at all, where it divides evenly
         if tp > 1 and dim < min(2, len(module.shape)):
-            uneven = module.shape[dim] % tp and ranks > tp
+            # Older FSDP2 also needs equal shares of the rows that TP leaves it.
+            parts = ranks if dim == 0 and torch.__version__ < "2.8" else tp
+            uneven = module.shape[dim] % parts and ranks > tp
             if not uneven:
                 sharded = distribute_tensor(module.weight.detach(), mesh["tp"], [Shard(dim)])
                 module.weight = nn.Parameter(sharded)

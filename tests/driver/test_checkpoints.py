@@ -10,9 +10,11 @@ import threading
 import time
 
 import pytest
+import torch
 import torch.distributed as dist
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
+from muon_dist.dit import weights
 from muon_dist.dit.checkpoint import _digest
 from tests.driver.runs import (
     SMALL,
@@ -101,6 +103,14 @@ def test_a_model_whose_checkpoints_were_cleared_away_is_not_trained_over(finishe
     assert "trained model but no checkpoint" in refusal(*attempt(finished, "--steps 1"))
 
 
+def test_an_extended_run_is_sampled_from_its_newest_weights(finished):
+    early = (finished / "model.safetensors").read_bytes()
+    late, _ = weights.load(train(finished, "--steps 9"))
+    (finished / "model.safetensors").unlink()  # `late` maps that file
+    (finished / "model.safetensors").write_bytes(early)  # as if it had stopped before the export
+    torch.testing.assert_close(weights.load(finished)[0].state_dict(), late.state_dict())
+
+
 def test_a_users_own_file_is_not_overwritten(tmp_path):
     (tmp_path / "config.yaml").write_text("steps: 3\n")
     assert "holds a config.yaml" in refusal(*attempt(tmp_path))
@@ -151,8 +161,12 @@ def test_sigterm_to_one_rank_saves_and_stops_all(tmp_path):
     assert_same_run(train(run, options, 2), train(tmp_path / "unbroken", options, 2))
 
 
-def test_a_run_that_diverges_counts_its_skipped_steps_and_stops(tmp_path):
+@pytest.mark.parametrize("engine", ["ddp", "deepspeed --zero_stage 2", "deepspeed --zero_stage 3"])
+def test_a_run_that_diverges_counts_its_skipped_steps_and_stops(engine, tmp_path, request):
+    if "deepspeed" in engine:
+        request.getfixturevalue("deepspeed")
     options = "--steps 200 --optimizer.lr 1e30 --checkpoint.every 100 --eval.every 100"
+    options += f" --model.depth 1 --engine {engine}"
     assert "gradient has been non-finite" in refusal(*attempt(tmp_path, options))
     assert column(tmp_path, "skipped_steps")[-1] >= 50
     assert "NaN" not in (tmp_path / "metrics.jsonl").read_text()

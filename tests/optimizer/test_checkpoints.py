@@ -25,9 +25,14 @@ from tests.optimizer.common import (
 )
 from tests.optimizer.layouts import start
 from tests.ranks import run_ranks
-from tests.reference import assert_identical
+from tests.reference import JORDAN, assert_identical
 
 BEFORE, AFTER = range(2), range(2, 4)
+
+
+def require_checkpoints(*layouts):
+    if "fsdp1" in layouts and torch.__version__ < "2.7":
+        pytest.skip("this torch can't load FSDP1's shards on a rank that has none")
 
 
 def through_bytes(value):
@@ -73,6 +78,8 @@ def test_rank_zero_alone_saves_under_ddp(tmp_path, dtype):
     ("layout", "ranks"), [("ddp", 2), ("fsdp2", 3), ("fsdp2-tp", 4), ("hsdp", 4), ("fsdp1", 3)]
 )
 def test_distributed_checkpoints_resume_bit_for_bit(tmp_path, layout, ranks):
+    require_checkpoints(layout)
+
     def rank():
         job = start(layout)
         trained(job, BEFORE)
@@ -93,6 +100,8 @@ def test_distributed_checkpoints_resume_bit_for_bit(tmp_path, layout, ranks):
     ],
 )
 def test_distributed_checkpoints_change_size_and_engine(tmp_path, first, second):
+    require_checkpoints(first, second)
+
     def saving():
         job = start(first)
         trained(job, BEFORE)
@@ -229,6 +238,13 @@ def test_loading_into_a_running_optimizer_rewinds_it():
     job.probe.load_state_dict(model)
     job.optimizer.load_state_dict(state)
     assert_identical(trained(job, AFTER), unbroken)
+
+
+def test_coefficients_given_as_a_tensor_survive_a_load():
+    job = engines.single(Probe(), maker(ns_coefficients=torch.tensor(JORDAN)), CPU)
+    trained(job, BEFORE)
+    job.optimizer.load_state_dict(through_bytes(job.optimizer.state_dict()))
+    reference(range(4)).assert_matches(trained(job, AFTER))
 
 
 def test_format_1_loads():

@@ -100,6 +100,21 @@ def test_state_stays_sharded_and_whole_matrices_stay_at_home(stage):
         assert "ZeRO" in summary
 
 
+@pytest.mark.parametrize("stage", [2, 3])
+def test_steady_steps_reuse_their_views(stage):
+    def rank():
+        job = start_zero(stage)
+        trained(job)
+        jobs = [program._jobs for _, program in job.optimizer._programs.values()]
+        job.model.optimizer.state_dict()
+        job.train(3)
+        later = [program._jobs for _, program in job.optimizer._programs.values()]
+        assert len(jobs) > 1
+        assert all(a is b for a, b in zip(jobs, later, strict=True))
+
+    run_ranks(2, rank)
+
+
 def tagged(attribute, value):
     def probe():
         model = Probe()

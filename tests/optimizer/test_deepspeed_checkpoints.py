@@ -4,7 +4,7 @@ import pytest
 
 from muon_dist.selftest.probe import SHAPES, Probe
 from tests.optimizer.common import assert_right_everywhere, reference
-from tests.optimizer.zero import BF16, OFFLOAD, master_weights, start_zero
+from tests.optimizer.zero import BF16, OFFLOAD, deepspeed, master_weights, start_zero
 from tests.ranks import run_ranks
 from tests.reference import assert_identical
 
@@ -55,6 +55,10 @@ def load_universal(folder, stage, **arguments):
     return trained(job, range(2, 4))
 
 
+@pytest.mark.skipif(
+    (deepspeed.__version_major__, deepspeed.__version_minor__) < (0, 20),
+    reason="its loader fails on a change of stage, and on a rank that holds only padding",
+)
 @pytest.mark.parametrize("first", [2, 3])
 def test_universal_checkpoints_change_size_and_stage(tmp_path, first):
     save_universal(tmp_path, first)

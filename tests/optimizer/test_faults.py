@@ -173,6 +173,13 @@ def test_layouts_that_are_not_understood_are_refused():
         with pytest.raises(ValueError, match="build it after fully_shard"):
             optimizer.step()
 
+        model = mlp()
+        optimizer = Muon(model)
+        fully_shard(model[1])
+        model(torch.ones(4)).sum().backward()
+        with pytest.raises(ValueError, match=r"1\.weight was replaced"):
+            optimizer.step()
+
         job = start("ddp")
         if dist.get_rank() == 1:  # as a trainer's flat master copy would
             group = job.optimizer.param_groups[1]
@@ -181,6 +188,17 @@ def test_layouts_that_are_not_understood_are_refused():
             job.train(0)
 
     run_ranks(2, rank)
+
+
+def test_a_weight_that_changes_its_shape_is_refused():
+    model = nn.Embedding(10, 8)
+    optimizer = Muon(model)
+    model.weight.grad = torch.ones(10, 8)
+    optimizer.step()
+    model.weight.data = torch.ones(14, 8)
+    model.weight.grad = torch.ones(14, 8)
+    with pytest.raises(ValueError, match="changed its shape"):
+        optimizer.step()
 
 
 @pytest.mark.parametrize("layout", ["ddp", "fsdp2", "fsdp1"])
