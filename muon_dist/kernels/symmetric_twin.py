@@ -16,6 +16,7 @@ from muon_dist.kernels.fallback import require_agreement, trusted
 Call = Callable[[], object]
 
 PANELS_FROM = 192  # below this side, one batched call beats panels on a CPU
+CONVOLVE_FROM = 512  # below this side, oneDNN spends more on repacking than it gains
 _CONVOLVE = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
@@ -129,7 +130,8 @@ def _accumulate(
     """Bind `out = alpha * left @ right`, plus what `out` holds if `keep`."""
     if left.dtype != out.dtype:
         return lambda: _store(out, torch.bmm(left, right, out.dtype), alpha, keep)
-    if left.is_cpu and min(*left.shape[1:], out.shape[2]) >= PANELS_FROM:
+    side = min(*left.shape[1:], out.shape[2])
+    if _convolves(left, side) or (left.is_cpu and panels is _lower_panels and side >= PANELS_FROM):
         matrices = list(zip(left, right, out, strict=True))
         return lambda: [panels(*each, alpha, keep) for each in matrices]
     return partial(torch.baddbmm, out, left, right, beta=int(keep), alpha=alpha, out=out)
@@ -137,22 +139,28 @@ def _accumulate(
 
 def _lower_panels(left: Tensor, right: Tensor, out: Tensor, alpha: float, keep: bool) -> None:
     """Compute the column panels of one matrix from the diagonal down, and mirror them."""
-    n = len(out)
-    width = 64 * max(1, n // 768)
-    rows = left.contiguous()  # oneDNN reads its operands along k
-    same = left.data_ptr() == right.data_ptr() and left.stride() == right.T.stride()
-    columns = rows.T if same else right
+    n, convolve = len(out), _convolves(left, min(left.shape))
+    width = min(16 * -(-n // 64), 128 * max(1, n // 1536))
+    if convolve:
+        same = left.data_ptr() == right.data_ptr() and left.stride() == right.T.stride()
+        left = left.contiguous()  # oneDNN reads its operands along k
+        right = left.T if same else right
+    else:
+        left, right, out = right.T, left.T, out.T  # so that each panel is rows in memory
     for start in range(0, n, width):
         stop = start + width
-        panel = _matmul(rows[start:], columns[:, start:stop])
-        _store(out[start:, start:stop], panel, alpha, keep)
+        panel, operands = out[start:, start:stop], (left[start:], right[:, start:stop])
+        if convolve:
+            _store(panel, _convolved(*operands), alpha, keep)
+        else:
+            torch.addmm(panel, *operands, beta=int(keep), alpha=alpha, out=panel)
         out[start:stop, stop:] = out[stop:, start:stop].T
 
 
 def _all_panels(left: Tensor, right: Tensor, out: Tensor, alpha: float, keep: bool) -> None:
     """Compute one dense product in column panels, so that each is repacked within the cache."""
     for columns, target in zip(right.split(256, 1), out.split(256, 1), strict=True):
-        _store(target, _matmul(left, columns), alpha, keep)
+        _store(target, _convolved(left, columns), alpha, keep)
 
 
 def _store(out: Tensor, product: Tensor, alpha: float, keep: bool) -> None:
@@ -162,14 +170,16 @@ def _store(out: Tensor, product: Tensor, alpha: float, keep: bool) -> None:
         torch.mul(product, alpha, out=out)
 
 
-def _matmul(left: Tensor, right: Tensor) -> Tensor:
+def _convolves(like: Tensor, side: int) -> bool:
+    return _CONVOLVE and like.is_cpu and like.dtype == torch.float32 and side >= CONVOLVE_FROM
+
+
+def _convolved(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right` on a CPU, by the fastest float32 route that torch has.
 
     `mm` goes to MKL, which leaves AVX-512 unused on AMD chips. A 1×1 convolution is the same
     product in the same precision through oneDNN, which uses it. The dilation changes no value; it
     makes torch choose oneDNN even on one thread.
     """
-    if not (_CONVOLVE and left.dtype == torch.float32):
-        return left @ right
     image = left[None, None].permute(0, 3, 1, 2)  # (1, k, 1, rows), channels last
     return F.conv2d(image, right.T[:, :, None, None], dilation=2)[0, :, 0].T

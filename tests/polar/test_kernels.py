@@ -32,6 +32,7 @@ def python(*arguments, **environment):
 @pytest.mark.parametrize(("n", "k", "tall"), [(5, 9, True), (200, 300, False), (257, 200, True)])
 def test_the_twin_matches_the_formula(n, k, tall, dtype, convolve, monkeypatch):
     monkeypatch.setattr(symmetric_twin, "_CONVOLVE", convolve)
+    monkeypatch.setattr(symmetric_twin, "CONVOLVE_FROM", 200)
     x = (randn(2, k, n).mT if tall else randn(2, n, k)).to(dtype)
     noise = randn(2, 2, n, n).to(dtype)
     terms = (noise + noise.mT).contiguous()

@@ -176,7 +176,7 @@ def test_the_stated_costs_match_a_run(shape, steps):
     run = prepare([randn(1, *shape)], method)
     with FlopCounterMode(display=False) as counter:
         run()
-    assert 1 <= counter.get_total_flops() / method.flops(*shape) < 1.12  # whole diagonal blocks
+    assert 1 <= counter.get_total_flops() / method.flops(*shape) < 1.2  # four panels or more
 
     with torch.profiler.profile(profile_memory=True) as profile:
         run()
