@@ -153,7 +153,7 @@ class CompareConfig:
         optimizers: Which to run; an ablation needs only one.
     """
 
-    lrs: tuple[float, ...] = (1.25e-3, 2.5e-3, 5e-3, 1e-2)
+    lrs: tuple[float, ...] = (3e-4, 6e-4, 1.25e-3, 2.5e-3, 5e-3, 1e-2)
     seeds: int = 3
     evaluations: int = 20
     optimizers: tuple[OptimizerName, ...] = ("muon", "adamw")
