@@ -10,6 +10,7 @@ from datetime import timedelta
 from multiprocessing.connection import wait
 
 import pytest
+import torch
 import torch.distributed as dist
 
 
@@ -55,6 +56,7 @@ def _collect(receivers, deadline):
 def _rank(rank, sender, count, folder, backend, timeout, function, args, kwargs):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count))
     os.environ.update(LOCAL_WORLD_SIZE=str(count), GLOO_SOCKET_IFNAME="lo")
+    torch.set_num_threads(1)  # rebuilds torch's pool after the fork, before threads can race to
     try:
         dist.init_process_group(
             backend,
