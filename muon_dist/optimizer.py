@@ -316,9 +316,12 @@ class Muon(torch.optim.Optimizer):
             records = [group["routing"] for group in self.param_groups]
             catalog.check_records(saved["param_groups"], records)
             keys = [key for group in saved["param_groups"] for key in group["params"]]
+            # Saved state is empty only under Accelerate. Otherwise torch's loader has dropped it.
+            dropped = not saved["state"] and not accelerate.about_to_shard([p for _, p in located])
             for key, (_, placed) in zip(keys, located, strict=False):
                 state = {} if placed.stateless else dict(saved["state"].get(key, {}))
-                if key in saved["state"] and not placed.stateless:
+                expected = key in saved["state"] or (dropped and is_active(placed.tensor))
+                if expected and not placed.stateless:
                     check_saved(state, placed)
                     conform(state, placed)
                 loaded[placed.tensor] = state

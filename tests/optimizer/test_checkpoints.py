@@ -121,12 +121,11 @@ def test_full_state_dicts_of_half_weights_under_fsdp2(flatten):
         trained(job, BEFORE)
         model, state = copy.deepcopy(get_state_dict(job.model, job.optimizer, options=options))
         saved = {"model_state_dict": model, "optim_state_dict": state}
-        try:
-            set_state_dict(resumed.model, resumed.optimizer, **saved, options=options)
-        except ValueError as error:  # torch 2.16 no longer needs the keys beforehand
-            assert flatten and "before loading" in str(error)
+        if flatten:
+            with pytest.raises(ValueError, match="before loading"):
+                set_state_dict(resumed.model, resumed.optimizer, **saved, options=options)
             get_state_dict(resumed.model, resumed.optimizer)
-            set_state_dict(resumed.model, resumed.optimizer, **saved, options=options)
+        set_state_dict(resumed.model, resumed.optimizer, **saved, options=options)
         assert_identical(trained(resumed, AFTER), trained(job, AFTER))
 
     run_ranks(2, rank)
