@@ -7,6 +7,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
+from torch import Tensor
 
 from muon_dist.dit import checkpoint
 from muon_dist.dit.config import Config, from_dict
@@ -40,8 +41,7 @@ def load(run: Path) -> tuple[DiT, Config]:
                 metadata = opened.metadata()
             if all(checkpoint.step_of(path) <= int(metadata["step"]) for path in newest):
                 model, config = _rebuild(json.loads(metadata["muon_dist"]))
-                model.load_state_dict(load_file(file), assign=True)
-                return model, config
+                return _filled(model, load_file(file)), config
         except (SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
             raise InputError(f"{file} is damaged, or no model of muon-dist's: {error}") from error
     for path in newest:
@@ -50,9 +50,14 @@ def load(run: Path) -> tuple[DiT, Config]:
             raise InputError(fault)
         model, config = _rebuild(saved.state["description"])
         weights = {name: saved.read(f"ema/{name}", p.shape) for name, p in model.named_parameters()}
-        model.load_state_dict(weights, assign=True)
-        return model, config
+        return _filled(model, weights), config
     raise InputError(f"{run} is no run's folder: it has no model.safetensors and no checkpoint")
+
+
+def _filled(model: DiT, weights: dict[str, Tensor]) -> DiT:
+    """With copies: a tensor's alignment in a mapped file would change the rounding of products."""
+    model.to_empty(device="cpu").load_state_dict(weights)
+    return model
 
 
 def _rebuild(description: dict[str, Any]) -> tuple[DiT, Config]:

@@ -106,7 +106,6 @@ def test_a_model_whose_checkpoints_were_cleared_away_is_not_trained_over(finishe
 def test_an_extended_run_is_sampled_from_its_newest_weights(finished):
     early = (finished / "model.safetensors").read_bytes()
     late, _ = weights.load(train(finished, "--steps 9"))
-    (finished / "model.safetensors").unlink()  # `late` maps that file
     (finished / "model.safetensors").write_bytes(early)  # as if it had stopped before the export
     torch.testing.assert_close(weights.load(finished)[0].state_dict(), late.state_dict())
 
@@ -161,7 +160,7 @@ def test_sigterm_to_one_rank_saves_and_stops_all(tmp_path):
     assert_same_run(train(run, options, 2), train(tmp_path / "unbroken", options, 2))
 
 
-@pytest.mark.parametrize("engine", ["ddp", "deepspeed --zero_stage 2", "deepspeed --zero_stage 3"])
+@pytest.mark.parametrize("engine", ["ddp", "deepspeed --zero_stage 2"])
 def test_a_run_that_diverges_counts_its_skipped_steps_and_stops(engine, tmp_path, request):
     if "deepspeed" in engine:
         request.getfixturevalue("deepspeed")

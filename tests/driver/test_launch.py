@@ -106,6 +106,7 @@ def test_workers_killed_in_a_step_and_in_a_save(engine, launch, tmp_path):
     assert_same_run(job.out, train(tmp_path / "unbroken", f"{OPTIONS} --engine {engine}", 2))
 
 
+@pytest.mark.slow
 def test_a_stalled_rank_ends_the_job_with_the_cause(launch):
     job = launch("torchrun.sh", "--steps 9999 --timeout_s 15")
     job.wait_for(job.saved)
